@@ -6,11 +6,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ._machine import data_folder
 from ._model.config import Config, text_config
 
-_PACKAGE = Path(__file__).parent
-# A wheel carries the folder inside the package; a checkout keeps it at the top.
-FOLDER = _PACKAGE / "_models" if (_PACKAGE / "_models").is_dir() else _PACKAGE.parent / "models"
+FOLDER = data_folder("models")
 _CONVERSION = r"(-(mlx|q?\d+-?bits?|q\d\w*|bf16|fp?16|fp8|[mn][xv]fp\d|dwq|awq|qat|optiq|oq\d\w*|text|mixed\w*))*"
 
 Entry = dict[str, Any]
@@ -28,6 +27,20 @@ def _stem(name: str) -> str:
 def by_name(name: str) -> Entry | None:
     """The entry of which `name` is the original or a conversion, such as mlx-community/Qwen3.6-27B-4bit."""
     return next((e for e in entries() if re.fullmatch(re.escape(_stem(e["id"])) + _CONVERSION, _stem(name))), None)
+
+
+def config(name: str) -> Config | None:
+    """What sizes a headline model's network, from models/shapes.toml. A conversion's bits are read from its name."""
+    entry, shapes = by_name(name), tomllib.loads((FOLDER / "shapes.toml").read_text(encoding="utf-8"))
+    suffix = (
+        re.fullmatch(r"(?:-mlx)?(?:-([234568])-?bit)?", _stem(name).removeprefix(_stem(entry["id"]))) if entry else None
+    )
+    if not entry or not suffix or not (found := shapes.get(entry["id"])):
+        return None
+    text = found.get("text_config", found)
+    if pattern := text.get("layer_types"):
+        text["layer_types"] = pattern * (text["num_hidden_layers"] // len(pattern))
+    return found | ({"quantization": {"bits": int(suffix[1]), "group_size": 64}} if suffix[1] else {})
 
 
 def by_shape(config: Config) -> list[Entry]:

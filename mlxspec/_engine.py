@@ -5,20 +5,26 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
 
+from ._checkpoint.language_model import LanguageModel
+from ._control.calibration import Calibration
+from ._control.controller import Controller
 from ._decode.accept import agreed
 from ._decode.draft import Budget, Method
-from ._decode.loop import decode
+from ._decode.job import Job
+from ._decode.loop import Decoder, Policy
 from ._decode.sampling import Sampler
-from ._decode.sequence import Progress, Sequence
+from ._decode.sequence import Sequence
 from ._errors import MlxspecError
 from ._machine import wired_memory
 from ._model.cache import KVQuantization
 from ._model.model import Model
 from ._options import Options
+from ._progress import Progress
 from ._text import vocabulary
 from ._text.prompt import Prompt, encode
 from ._text.reply import Chunk, Reply, Result
@@ -28,10 +34,10 @@ from ._text.stream import TextStream
 class Engine:
     """Made by `mlxspec.load`. Each call starts from an empty cache, and no call changes another's text."""
 
-    def __init__(self, target: Model, tokenizer: Any, methods: list[Method], defaults: Options) -> None:
-        self._target, self._tokenizer, self._defaults = target, tokenizer, defaults
+    def __init__(self, target: Model, source: LanguageModel, methods: list[Method], defaults: Options) -> None:
+        self._target, self._source, self._tokenizer, self._defaults = target, source, source.tokenizer, defaults
         self._methods = methods  # the best first
-        self._known_ids = vocabulary.known_ids(tokenizer)
+        self._known_ids = vocabulary.known_ids(source.tokenizer)
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """The whole reply to text, a list of messages or a list of token ids."""
@@ -43,14 +49,44 @@ class Engine:
         """The reply as it is written. Bad input raises here, before the first chunk is asked for."""
         return Conversation(self, **options).stream(prompt)
 
-    def _method(self, name: str) -> Method | None:
-        if name == "none" or (name == "auto" and not self._methods):
-            return None
-        for method in self._methods:
-            if name in ("auto", method.name):
-                return method
+    def _team(self, options: Options) -> list[Method]:
+        """The methods that may draft. Unless the size is fixed, `auto` adds lookup to a drafter with weights."""
+        if options.method == "none" or 0 in (options.num_draft_tokens, options.max_draft_tokens):
+            return []
+        if options.method == "auto":
+            fixed = options.num_draft_tokens or options.tree_nodes
+            first = self._methods[:1]
+            return first + [method for method in self._methods[1:] if method.name == "ngram" and not fixed]
+        if chosen := [method for method in self._methods if method.name == options.method]:
+            return chosen
         loaded = ", ".join(["none", *(method.name for method in self._methods)])
-        raise MlxspecError(f"This engine was not loaded for method {name!r}. It has: {loaded}.")
+        raise MlxspecError(f"This engine was not loaded for method {options.method!r}. It has: {loaded}.")
+
+    def _policy(self, options: Options) -> Policy:
+        if not (team := self._team(options)):
+            return Policy(None, Budget(0))
+        method = team[0]
+        if options.tree_nodes and not method.ranks:
+            raise MlxspecError(
+                f"--tree-nodes needs a drafter that ranks alternatives, and this {method.name} drafter cannot. "
+                "Leave it out, or use --method suffix or a head."
+            )
+        if options.tree_nodes and self._target.no_trees:
+            raise MlxspecError(f"--tree-nodes cannot be used: {self._target.no_trees}. Leave it out.")
+        if options.num_draft_tokens or options.tree_nodes:
+            return Policy(method, Budget(options.num_draft_tokens or method.depth, options.tree_nodes))
+        return Controller(self._calibration, options.max_draft_tokens)
+
+    @cached_property
+    def _calibration(self) -> Calibration:
+        best, target = self._methods[0], self._target
+        return Calibration(best.share, [target.backend.name, target.signature, best.name, best.identity])
+
+    def _sequence(self, options: Options) -> Sequence:
+        quantization = None
+        if options.kv_bits:
+            quantization = KVQuantization(options.kv_bits, options.kv_group_size, options.quantized_kv_start)
+        return Sequence(self._target, self._team(options), quantization)
 
 
 class Conversation:
@@ -59,22 +95,7 @@ class Conversation:
     def __init__(self, engine: Engine, **changes: Any) -> None:
         options = engine._defaults.updated(changes)
         self.engine, self.options = engine, options
-        method = engine._method(options.method)
-        if options.num_draft_tokens == 0:
-            method = None
-        self.budget = Budget(options.num_draft_tokens or method.depth, options.tree_nodes) if method else Budget(0)
-        if method and options.tree_nodes:
-            if not method.ranks:
-                raise MlxspecError(
-                    f"--tree-nodes needs a drafter that ranks alternatives, and this {method.name} drafter cannot. "
-                    "Leave it out, or use --method suffix or a head."
-                )
-            if engine._target.no_trees:
-                raise MlxspecError(f"--tree-nodes cannot be used: {engine._target.no_trees}. Leave it out.")
-        quantization = None
-        if options.kv_bits:
-            quantization = KVQuantization(options.kv_bits, options.kv_group_size, options.quantized_kv_start)
-        self.sequence = Sequence(engine._target, method, quantization)
+        self.policy, self.sequence = engine._policy(options), engine._sequence(options)
         self.end_tokens = vocabulary.end_tokens(engine._tokenizer, options.extra_eos_token, engine._target.vocab_size)
 
     def stream(
@@ -84,7 +105,7 @@ class Conversation:
         tokens = encode(prompt, engine._tokenizer, options, target.vocab_size, target.context_length)
         room = target.context_length - len(tokens)
         text = TextStream(engine._tokenizer, engine._known_ids, options.stop)
-        reply = Reply(text, self.end_tokens, min(room, options.max_tokens or room))
+        reply = self.reply = Reply(text, self.end_tokens, min(room, options.max_tokens or room))
         return _on_one_thread(self._run(tokens, reply, progress, self._settled(prompt, tokens) if goes_on else 0))
 
     def _settled(self, messages: Prompt, tokens: list[int]) -> int:
@@ -100,10 +121,11 @@ class Conversation:
             with wired_memory():
                 cached = sequence.resume(prompt)
                 sequence.prefill(prompt, self.options.prefill_step_size, progress, mark)
-                sampler = Sampler(self.options, sequence.target.vocab_size, sequence.tokens)
-                yield from decode(sequence, sampler, reply, self.budget)
-                if sequence.drafter:
-                    sequence.drafter.finish(len(sequence.tokens) - len(prompt))
+                job = Job(sequence, Sampler(self.options, sequence.target.vocab_size, sequence.tokens), reply)
+                decoder = Decoder(self.policy)
+                while not reply.finish_reason:
+                    decoder.step([job])
+                    yield from job.take()
         except GeneratorExit:  # the reader left between rounds, where cache and tokens agree
             raise
         except BaseException:  # anywhere else they may not
@@ -114,7 +136,7 @@ class Conversation:
             text="".join(reply.pieces),
             tokens=reply.tokens,
             finish_reason=reply.finish_reason,
-            method=sequence.method.name if sequence.method else "none",
+            method=job.method(),
             backend=sequence.target.backend.name,
             prompt_tokens=len(prompt),
             cached_tokens=cached,

@@ -68,7 +68,17 @@ def load(
     methods = []
     if not ready.rigid_kinds:
         methods = [*(candidate.finish(ready) for candidate in candidates), NGRAM, suffix.method()]
-    return Engine(ready, target.tokenizer, methods, options)
+    return Engine(ready, target, methods, options)
+
+
+def with_drafter(engine: Engine, draft_model: Any, wishes: Wishes) -> Engine:
+    """An engine that shares this one's target, and has another drafter. With None, whatever comes with it."""
+    candidates = _pairing.choose(engine._source, draft_model, wishes)
+    lookups = [method for method in engine._methods if method.looks_up]
+    if not lookups:
+        raise MlxspecError("This model's cache cannot be rolled back, so nothing can draft for it. Use --method none.")
+    methods = [*(candidate.finish(engine._target) for candidate in candidates), *lookups]
+    return Engine(engine._target, engine._source, methods, engine._defaults.updated({"method": wishes.method}))
 
 
 def _open_target(model: Any, tokenizer: Any, adapter_path: Any, trust_remote_code: bool) -> LanguageModel:

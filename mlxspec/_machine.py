@@ -6,7 +6,9 @@ import platform
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 
@@ -20,8 +22,10 @@ def _cgroup(name: str) -> list[int]:
 
 
 def cores() -> int:
-    """Cores that this process may use (Linux only)."""
-    allowed = len(os.sched_getaffinity(0))  # type: ignore[attr-defined, unused-ignore]
+    """Cores that this process may use."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0))
     quota = _cgroup("cpu.max")
     return min(allowed, math.ceil(quota[0] / quota[1])) if quota else allowed
 
@@ -48,6 +52,26 @@ def chip() -> str:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mlxspec"
+
+
+def data_folder(name: str) -> Path:
+    """A wheel carries `models` and `benchmarks` inside the package; a checkout keeps them at the top."""
+    package = Path(__file__).parent
+    return package / f"_{name}" if (package / f"_{name}").is_dir() else package.parent / name
+
+
+def describe() -> dict[str, Any]:
+    """What a reader of a report needs to know about where it was made."""
+    system = f"macOS {platform.mac_ver()[0]}" if platform.mac_ver()[0] else platform.system()
+    versions = {"python": platform.python_version(), **{name: version(name) for name in ("mlxspec", "mlx", "mlx-lm")}}
+    device = "cpu" if mx.default_device() == mx.cpu else "gpu"
+    size = round(memory() / 2**30)
+    return {"chip": chip(), "cores": cores(), "memory_gb": size, "system": system, "device": device} | versions
+
+
+def in_words(machine: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {machine[name]}" for name in ("mlxspec", "mlx", "mlx-lm", "python"))
+    return "{chip}, {cores} cores, {memory_gb} GB, {system}, on the {device}. ".format(**machine) + versions
 
 
 class _Wiring:

@@ -29,6 +29,7 @@ METHODS = (
 RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (Integral, 1, math.inf),
     "num_draft_tokens": (Integral, 0, MAX_DRAFT_TOKENS),
+    "max_draft_tokens": (Integral, 0, MAX_DRAFT_TOKENS),
     "tree_nodes": (Integral, 0, MAX_DRAFT_TOKENS),
     "temp": (Real, 0, 1000),
     "top_p": (Real, 0, 1),
@@ -57,6 +58,7 @@ def flag(name: str) -> str:
 class Options:
     method: str = "auto"
     num_draft_tokens: int | None = None
+    max_draft_tokens: int | None = None
     tree_nodes: int = 0
     max_tokens: int | None = None
     temp: float = 0.0
@@ -85,7 +87,11 @@ class Options:
                 close = difflib.get_close_matches(name, names, n=1)
                 hint = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(names)}."
                 raise MlxspecError(f"Unknown option {name!r}. {hint}")
-        return replace(self, **{name: _checked(name, value) for name, value in changes.items()})
+        options = replace(self, **{name: _checked(name, value) for name, value in changes.items()})
+        for name in ("num_draft_tokens", "tree_nodes"):
+            if options.max_draft_tokens is not None and (getattr(options, name) or 0) > options.max_draft_tokens:
+                raise MlxspecError(f"{flag(name)} is more than --max-draft-tokens. Leave out one of the two.")
+        return options
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -3,11 +3,16 @@ import logging
 import sys
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import tiny
 from hypothesis import settings
+from support import reference
+from tiny import language
 
 from mlxspec._cli.app import run
+from mlxspec._control import calibration
+from mlxspec._train import collect, workspace
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -15,6 +20,14 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--configs", help="a folder of publishers' config files to build at full size")
+
+
+@pytest.fixture(autouse=True)
+def calibrations(tmp_path_factory, monkeypatch):
+    """Each test starts with nothing learned, and leaves nothing in the user's cache."""
+    folder = tmp_path_factory.mktemp("calibrations")
+    monkeypatch.setattr(calibration, "folder", lambda: folder)
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -78,3 +91,23 @@ def backend(request):
     if request.param == "auto" and sys.platform != "linux":
         pytest.skip("here auto is stock")
     return request.param
+
+
+@pytest.fixture
+def ticking(monkeypatch):
+    """A clock that moves one second whenever it is read, so that a time budget is a number of steps."""
+    clock = iter(range(10**9))
+    monkeypatch.setattr(workspace, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    monkeypatch.setattr(collect, "BATCH", 4)
+    monkeypatch.setattr(collect, "ANSWER_TOKENS", 24)
+
+
+@pytest.fixture
+def speaker(tmp_path):
+    """A model that speaks the synthetic language, with prompts that cover it."""
+    trained = {name: x.astype(np.float32) for name, x in reference("trained").items() if not name.startswith("mtp.")}
+    folder = tiny.write("qwen3_5", tmp_path / "model", edit=lambda _: trained, **language.SIZES)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    prompts = [bytes(language.text(a, b, 4)).decode() for a in language.LETTERS for b in language.LETTERS]
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    return ["train", "--model", folder, "--prompts", tmp_path / "prompts.txt", "-o", tmp_path / "head"]

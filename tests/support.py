@@ -69,6 +69,7 @@ class Scripted(Drafter):
 def script(engine, truth, pattern=(64,)):
     """Make the engine draft from `truth` (prompt and reply), with `pattern` right guesses in successive rounds."""
     engine._methods = [Method("scripted", 4, partial(Scripted, truth, pattern)), *engine._methods]
+    engine._defaults = replace(engine._defaults, num_draft_tokens=engine._defaults.num_draft_tokens or 4)
     return engine
 
 
@@ -82,6 +83,7 @@ def intercept(engine, change):
         return drafter
 
     engine._methods[0] = replace(method, start=start)
+    engine._defaults = replace(engine._defaults, num_draft_tokens=engine._defaults.num_draft_tokens or method.depth)
     return engine
 
 

@@ -57,7 +57,9 @@ def test_suffix_memory_does_not_grow():
 @pytest.mark.parametrize("nodes", [0, 6])
 def test_suffix_drafts_from_earlier_replies(checkpoint, nodes, backend, dtype):
     folder = checkpoint("qwen3", dtype=dtype)
-    engine = mlxspec.load(folder, method="suffix", backend=backend, max_tokens=30, tree_nodes=nodes)
+    engine = mlxspec.load(
+        folder, method="suffix", backend=backend, max_tokens=30, num_draft_tokens=15, tree_nodes=nodes
+    )
     first, again, lookup = (
         engine.generate(PROMPT),
         engine.generate(PROMPT),
@@ -88,7 +90,7 @@ def test_a_draft_model_with_another_tokenizer(cli, tmp_path, backend, dtype):
     text = bytes(language.text(*b"ab", 200)).decode()
     command = ["generate", "--model", target, "-md", drafter, "-p", text[:120], "--ignore-chat-template", "-m", 40]
     cli(*command).refused("another tokenizer", "--any-tokenizer")
-    result = cli(*command, "--any-tokenizer", "--backend", backend, "--json").json()
+    result = cli(*command, "--any-tokenizer", "--num-draft-tokens", 3, "--backend", backend, "--json").json()
     assert result["text"] == text[120:160] and result["accepted"] == result["drafted"] > 25
 
 

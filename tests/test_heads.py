@@ -69,10 +69,11 @@ def test_convert_then_generate_gives_plain_tokens(checkpoint, cli, tmp_path, nam
             == 0
         )
     flags = ["-p", bytes(PROMPT).decode(), "--ignore-chat-template", "-m", 16, "--backend", backend, "--json"]
+    flags += ["--num-draft-tokens", 3]
     result = cli("generate", "--model", target, *(["-md", drafter] if drafter else []), *flags).json()
     assert result["method"] == ("assistant" if drafter else "mtp") and result["drafted"] > 0
 
-    engine = mlxspec.load(target, draft_model=drafter, backend=backend, max_tokens=16)
+    engine = mlxspec.load(target, draft_model=drafter, backend=backend, max_tokens=16, num_draft_tokens=3)
     experts_in_16_bits = not bits and dtype != "float32" and any("experts" in k for k in tiny.tensors(target.name))
     if backend == "stock" and not experts_in_16_bits:  # which mlx-lm cannot run on a CPU
         assert_follows(result["tokens"], plain(target, count=16), MARGIN[dtype])
@@ -90,7 +91,7 @@ def test_convert_then_generate_gives_plain_tokens(checkpoint, cli, tmp_path, nam
         for tokens in (drafted, accepted):
             assert_same(engine, tokens, expected, 0 if backend == "auto" else MARGIN[dtype])
     if backend == "stock" and not drafter:
-        assert conversation.sequence.drafter.caches[0].keys.dtype == getattr(mx, dtype)
+        assert conversation.sequence.team.drafters["mtp"].caches[0].keys.dtype == getattr(mx, dtype)
 
 
 def assert_same(engine, tokens, expected, margin):
@@ -117,7 +118,7 @@ def test_the_heads_cache_is_filled_during_prefill(checkpoint, step):
     assert_drafts_match(engine, reference("qwen3_5"))
     conversation = Conversation(engine)
     next(conversation.stream(PROMPT))
-    assert conversation.sequence.drafter.rows == len(PROMPT) - 1
+    assert conversation.sequence.team.drafters["mtp"].rows == len(PROMPT) - 1
 
 
 @pytest.mark.parametrize("method", ["none", "mtp"])
@@ -129,8 +130,8 @@ def test_pitfall_20_the_pending_graph_and_memory_stay_flat(checkpoint, tmp_path,
     for _ in range(4):
         assert len(list(itertools.islice(stream, conversation.options.max_tokens // 4))) >= 250
         caches = sequence.cache.arrays()
-        if sequence.drafter:
-            caches += [sequence.drafter.caches[0].keys, sequence.drafter.caches[0].values]
+        for drafter in sequence.team.drafters.values():
+            caches += [drafter.caches[0].keys, drafter.caches[0].values]
         mx.export_to_dot(str(tmp_path / "pending.dot"), *caches)
         mx.synchronize()
         samples.append(
@@ -150,6 +151,7 @@ def test_a_head_trained_on_a_synthetic_language_is_accepted(cli, tmp_path, quant
     for start in (b"ab", b"hc"):
         text = bytes(language.text(*start, 32)).decode()
         flags = ["-p", text[:4], "--ignore-chat-template", "-m", 28, "--backend", backend, "--json"]
+        flags += ["--num-draft-tokens", 3]
         result = cli("generate", "--model", tmp_path / "out", *flags).json()
         assert (result["text"], result["method"]) == (text[4:], "mtp")
         assert result["accepted"] >= 0.9 * result["drafted"] > 15

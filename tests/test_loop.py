@@ -12,7 +12,7 @@ from support import PROMPT, intercept, plain, script
 
 import mlxspec
 from mlxspec._decode.draft import Budget
-from mlxspec._decode.sequence import Round
+from mlxspec._decode.job import Round
 from mlxspec._drafters.ngram import Lookup
 from mlxspec._engine import Conversation
 from mlxspec._model.kv import WindowCache
@@ -152,7 +152,7 @@ def test_pitfall_15_padded_vocabularies(checkpoint, backend, rows, draft_rows):
 @pytest.mark.parametrize("leave_after", [3, None])
 def test_a_warm_cache_gives_the_cold_reply(checkpoint, name, drafter, method, leave_after, backend):
     paths = {"model": checkpoint(name), "draft_model": drafter and checkpoint(drafter)}
-    engine = mlxspec.load(**paths, method=method, backend=backend, max_tokens=12)
+    engine = mlxspec.load(**paths, method=method, backend=backend, max_tokens=12, num_draft_tokens=3)
     conversation = Conversation(engine)
     stream = conversation.stream(PROMPT)
     said = [chunk.token for chunk in itertools.islice(stream, leave_after) if chunk.token is not None]
@@ -170,7 +170,7 @@ def test_a_warm_cache_gives_the_cold_reply(checkpoint, name, drafter, method, le
 def test_one_host_read_a_round(checkpoint, monkeypatch, method):
     folder, reads = checkpoint("qwen3_5"), []
     drafter = folder if method == "draft-model" else None
-    engine = mlxspec.load(folder, draft_model=drafter, method=method, backend="stock")
+    engine = mlxspec.load(folder, draft_model=drafter, method=method, backend="stock", num_draft_tokens=3)
     stream = engine.stream(PROMPT, max_tokens=20, temp=0.01, top_p=0.9, frequency_penalty=0.5)
     next(stream)
 
@@ -204,7 +204,7 @@ def test_a_reply_ends_at_the_context_limit(checkpoint, truth):
 
 
 def test_drafting_stops_aloud_at_the_draft_models_context_limit(checkpoint, truth, notices):
-    engine = mlxspec.load(checkpoint("llama"), draft_model=checkpoint("gpt2", n_positions=30))
+    engine = mlxspec.load(checkpoint("llama"), draft_model=checkpoint("gpt2", n_positions=30), num_draft_tokens=3)
     assert engine.generate(PROMPT, max_tokens=40).tokens == truth
     assert notices.text.count("context ends at 30") == 1
 
@@ -229,6 +229,7 @@ def test_a_chat_keeps_its_cache_when_the_template_rewrites_the_last_reply(
 ):
     monkeypatch.setattr(WindowCache, "step", 8)
     engine = mlxspec.load(checkpoint(name), draft_model=drafter and checkpoint(drafter), backend=backend, max_tokens=24)
+    engine._defaults = engine._defaults.updated({"num_draft_tokens": 3})
     engine._tokenizer.chat_template += "{% if add_generation_prompt %}<think>{% endif %}"
     conversation, messages, settled = Conversation(engine), [], 0
     for question in ("one", "two", "three"):

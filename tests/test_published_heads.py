@@ -14,6 +14,7 @@ from tiny import heads
 
 import mlxspec
 from mlxspec._checkpoint import pickled
+from mlxspec._decode.draft import Budget
 from mlxspec._decode.sampling import Sampler
 from mlxspec._engine import Conversation
 
@@ -48,9 +49,11 @@ def test_plain_tokens_through_the_command_line(checkpoint, cli, tmp_path, name, 
         else:
             assert result["tokens"] == expected
 
-    conversation = Conversation(mlxspec.load(target, draft_model=head, backend=backend), max_tokens=3)
+    conversation = Conversation(
+        mlxspec.load(target, draft_model=head, backend=backend), max_tokens=3, num_draft_tokens=1
+    )
     list(conversation.stream(PROMPT))
-    for cache in getattr(conversation.sequence.drafter, "caches", []):
+    for cache in getattr(*conversation.sequence.team.drafters.values(), "caches", []):
         assert cache.keys.dtype == (getattr(mx, dtype) if backend == "stock" else mx.float32)
 
 
@@ -75,7 +78,7 @@ def test_a_warm_cache_drafts_as_a_cold_one(target, tmp_path, name):
     def first_draft(talk):
         next(talk.stream(branch))
         sampler = Sampler(talk.options, 256, talk.sequence.tokens)
-        return np.array(talk.sequence.propose(talk.budget, 9, sampler).scores)
+        return np.array(talk.sequence.team.propose(talk.sequence.methods[0], Budget(3), sampler).scores)
 
     np.testing.assert_allclose(first_draft(conversation), first_draft(Conversation(engine)), atol=1e-3)
 

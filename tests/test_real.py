@@ -90,7 +90,9 @@ def test_our_kernels_move_perplexity_by_under_one_percent(converted, size):
 @linux_only
 @pytest.mark.parametrize("options", [{}, {"temp": 0.8, "seed": 1}])
 def test_smollm2_writes_the_same_whatever_drafts(converted, options):
-    engine = mlxspec.load(SMOL.format("360M"), draft_model=converted("135M"), max_tokens=40, **options)
+    engine = mlxspec.load(
+        SMOL.format("360M"), draft_model=converted("135M"), max_tokens=40, num_draft_tokens=3, **options
+    )
     plain, *others = (engine.generate(PROMPTS[6], method=method) for method in ("none", "ngram", "draft-model"))
     assert len(plain.tokens) == 40
     assert [result.tokens for result in others] == [plain.tokens] * 2
@@ -111,6 +113,6 @@ def test_gpt2_follows_mlx_lm_and_is_no_drafter_for_smollm2(converted):
 @pytest.mark.parametrize("options", [{}, {"temp": 0.8, "seed": 1}])
 def test_gpt2_drafts_for_smollm2_when_asked(converted, options):
     engine = mlxspec.load(converted("135M"), draft_model="openai-community/gpt2", any_tokenizer=True, max_tokens=64)
-    result = engine.generate(PROMPTS[1], **options)
+    result = engine.generate(PROMPTS[1], num_draft_tokens=3, **options)
     assert result.tokens == engine.generate(PROMPTS[1], method="none", **options).tokens
     assert result.method == "draft-model" and result.accepted > 10

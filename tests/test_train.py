@@ -8,9 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-import tiny
 from mlx.utils import tree_flatten
-from support import SETTINGS, linux_only, reference
+from support import SETTINGS, linux_only
 from tiny import language
 
 import mlxspec
@@ -18,28 +17,8 @@ from mlxspec import _backend
 from mlxspec._heads.layers import TargetShape
 from mlxspec._model.kv import PlainCache
 from mlxspec._text.prompt_file import read_prompts
-from mlxspec._train import collect, fit, ops, students, workspace
+from mlxspec._train import fit, ops, students
 from mlxspec._train.prompts import BuiltIn
-
-
-@pytest.fixture
-def ticking(monkeypatch):
-    """A clock that moves one second whenever it is read, so that a time budget is a number of steps."""
-    clock = iter(range(10**9))
-    monkeypatch.setattr(workspace, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    monkeypatch.setattr(collect, "BATCH", 4)
-    monkeypatch.setattr(collect, "ANSWER_TOKENS", 24)
-
-
-@pytest.fixture
-def speaker(tmp_path):
-    """A model that speaks the synthetic language, with prompts that cover it."""
-    trained = {name: x.astype(np.float32) for name, x in reference("trained").items() if not name.startswith("mtp.")}
-    folder = tiny.write("qwen3_5", tmp_path / "model", edit=lambda _: trained, **language.SIZES)
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
-    prompts = [bytes(language.text(a, b, 4)).decode() for a in language.LETTERS for b in language.LETTERS]
-    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
-    return ["train", "--model", folder, "--prompts", tmp_path / "prompts.txt", "-o", tmp_path / "head"]
 
 
 @pytest.mark.parametrize("method", ["mtp", "eagle3", "medusa"])
@@ -50,7 +29,20 @@ def test_a_trained_head_loads_and_is_accepted(cli, speaker, ticking, tmp_path, m
     assert outcome.status == 0 and re.search(r"held-out acceptance by depth [\d.]+% [\d.]+% [\d.]+%", outcome.err)
     assert not (tmp_path / "head.training").exists()
     text = bytes(language.text(*b"ab", 44)).decode()
-    result = cli("generate", "--model", speaker[2], "-md", tmp_path / "head", "-p", text[:4], "-m", 40, "--json").json()
+    result = cli(
+        "generate",
+        "--model",
+        speaker[2],
+        "-md",
+        tmp_path / "head",
+        "-p",
+        text[:4],
+        "-m",
+        40,
+        "--num-draft-tokens",
+        3,
+        "--json",
+    ).json()
     assert (result["method"], result["text"]) == (method, text[4:])
     # Chance is 1 in 8. Medusa's heads never see the token between, and do less well.
     assert result["accepted"] / result["drafted"] > (0.25 if method == "medusa" else 0.85)
@@ -65,7 +57,10 @@ def test_any_family_can_be_given_a_head(checkpoint, cli, ticking, tmp_path, name
         cli("train", *model, "-o", tmp_path / "head", "--prompts", tmp_path / "prompts.txt", "--minutes", 0.05).status
         == 0
     )
-    assert cli("generate", *model, "-md", tmp_path / "head", "-m", 4, "--json").json()["method"] == "mtp"
+    assert (
+        cli("generate", *model, "-md", tmp_path / "head", "-m", 4, "--method", "mtp", "--json").json()["method"]
+        == "mtp"
+    )
     if name != "gpt2":
         cli("generate", "--model", checkpoint(name, seed=1), "-md", tmp_path / "head").refused("another model")
 

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,17 @@ from .._errors import MlxspecError
 def require_absent(destination: Path) -> None:
     if os.path.lexists(destination):
         raise MlxspecError(f"{destination} already exists, and is never overwritten. Remove it or choose another path.")
+
+
+def write_text(destination: Path, text: str) -> None:
+    """Replace a file whole, or not at all."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    draft = destination.with_name(f".{destination.name}.{os.getpid()}.{threading.get_ident()}")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="replace")
+        draft.replace(destination)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 @contextmanager

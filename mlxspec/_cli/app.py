@@ -10,7 +10,7 @@ import typer
 
 from .. import __version__
 from .._errors import MlxspecError, brief, log
-from . import chat, convert, flags, generate, terminal, train
+from . import bench, chat, check, convert, flags, generate, plan, terminal, train
 
 app = typer.Typer(
     add_completion=False,
@@ -18,7 +18,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate.generate, chat.chat, convert.convert, convert.add_head, train.train):
+for command in (
+    generate.generate,
+    chat.chat,
+    convert.convert,
+    convert.add_head,
+    plan.plan,
+    check.check,
+    bench.bench,
+    train.train,
+):
     app.command()(command)
 
 

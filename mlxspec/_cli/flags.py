@@ -34,7 +34,8 @@ MODELS = _flags(
     ("model", str, "Hub id or folder of the target."),
     ("draft_model", str | None, "Hub id or folder of any drafter; its kind is detected.", "-md"),
     ("method", str, f"How to draft: {', '.join(METHODS)}."),
-    ("num_draft_tokens", int | None, f"Draft exactly this deep (at most {MAX_DRAFT_TOKENS})."),
+    ("num_draft_tokens", int | None, f"Draft exactly this deep (at most {MAX_DRAFT_TOKENS}), and never back off."),
+    ("max_draft_tokens", int | None, "The most guesses that the engine may choose to draft in a round."),
     ("tree_nodes", int, "Draft a tree of this many guesses instead of a chain."),
     ("draft_vocab", int | None, "Let the drafter score only this many frequent tokens, and the prompt's."),
     ("any_tokenizer", bool, "Accept a draft model with another tokenizer."),
@@ -42,7 +43,6 @@ MODELS = _flags(
     ("adapter_path", str | None, "Folder of LoRA adapters for the target."),
     ("trust_remote_code", bool, "Allow code that comes with a checkpoint to run."),
 )
-TARGET_ONLY = ("model", "backend", "adapter_path", "trust_remote_code")
 REPLY = _flags(
     "Reply",
     ("system_prompt", str | None, "System message for the chat template."),
@@ -68,6 +68,17 @@ CACHE = _flags(
     ("kv_group_size", int, "Group size for --kv-bits."),
     ("quantized_kv_start", int, "Position from which --kv-bits applies."),
 )
+
+
+def only(group: list[inspect.Parameter], *names: str) -> list[inspect.Parameter]:
+    return [parameter for parameter in group if parameter.name in names]
+
+
+def without(group: list[inspect.Parameter], *names: str) -> list[inspect.Parameter]:
+    return [parameter for parameter in group if parameter.name not in names]
+
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead of text.")]
 
 
 def with_flags(*groups: list[inspect.Parameter]) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -21,7 +21,7 @@ def generate(
     prompt: Annotated[str, Option("--prompt", "-p", help="The prompt; - reads standard input.")] = "hello",
     ignore_chat_template: Annotated[bool, Option("--ignore-chat-template", help="Use the prompt as it is.")] = False,
     colour: Colour = False,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of the text.")] = False,
+    as_json: flags.Json = False,
 ) -> None:
     """Answer one prompt."""
     from .._engine import Conversation

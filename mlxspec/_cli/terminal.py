@@ -4,13 +4,15 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich import progress
+from rich import box, progress
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
+from .._progress import Progress
 from .._text.reply import Chunk, Result
 
 errors = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -34,7 +36,7 @@ def say(message: str, label: str, colour: str) -> None:
 
 
 @contextmanager
-def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Progress]:
     """A bar on a terminal; elsewhere a line every ten seconds."""
     count = progress.DownloadColumn() if in_bytes else progress.MofNCompleteColumn()
     columns = (label, progress.BarColumn(), count, progress.TimeRemainingColumn())
@@ -56,6 +58,14 @@ def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Callable[[int, 
         yield update
     finally:
         bar.live.stop()
+
+
+def table(title: str, header: list[str], rows: list[list[str]]) -> None:
+    """On standard output. No cell is cut short or read as markup."""
+    grid = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for row in rows:
+        grid.add_row(*(Text(inert(cell)) for cell in row))
+    Console(width=10_000, highlight=False).print(Text(inert(title), "bold"), grid, "", sep="\n")
 
 
 def show(chunk: Chunk, colour: bool) -> None:

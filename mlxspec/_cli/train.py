@@ -9,7 +9,7 @@ from typer import Option
 from . import flags, terminal
 
 
-@flags.with_flags([flag for flag in flags.MODELS if flag.name in flags.TARGET_ONLY])
+@flags.with_flags(flags.only(flags.MODELS, "model", "backend", "adapter_path", "trust_remote_code"))
 def train(
     settings: dict[str, Any],
     output: Annotated[Path, Option("--output", "-o", help="Folder to write the head to.")] = Path("draft_head"),

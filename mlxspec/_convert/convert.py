@@ -23,8 +23,8 @@ from .._heads.head import Stored, Tensors, parameters
 from .._model.config import Config, text_config
 from .._model.parts import cast, find_trunk
 from .._pairing import lost_head
+from .._progress import Progress
 from .tensors import (
-    Progress,
     Quantization,
     head_quantization,
     require_requantizable,

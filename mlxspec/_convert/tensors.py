@@ -1,7 +1,6 @@
 """Quantizing and saving lazy tensors within bounded memory."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,8 @@ from .._checkpoint.files import INDEX
 from .._errors import MlxspecError
 from .._heads.head import Tensors
 from .._model.parts import cast
+from .._progress import Progress
 
-Progress = Callable[[int, int], None]  # bytes done, and their total
 MODES = {
     "affine": (64, 4),
     "mxfp4": (32, 4),

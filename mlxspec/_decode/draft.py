@@ -1,8 +1,9 @@
 """What a drafter is, and what it hands to the loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
@@ -15,6 +16,8 @@ from .sampling import Sampler
 class Budget:
     depth: int
     nodes: int = 0  # guesses in a tree; 0 asks for a chain
+    # Given the drafter's confidence in a chain's newest guess: whether to keep it, and whether to make another.
+    judge: Callable[[float], tuple[bool, bool]] | None = None
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,19 @@ class Draft:
     tokens: mx.array  # [1 + guesses], on the device
     scores: mx.array | None = None  # [guesses, vocabulary]: what a chain's guesses were drawn from, if anything
     tree: Tree | None = None  # None for a chain
+    matches: Sequence[tuple[int, int]] = ()  # of a lookup's chain: each guess, and the length of the match behind it
+
+    @classmethod
+    def after(cls, tokens: list[int], guesses: Sequence[int] = ()) -> "Draft":
+        return cls(mx.array([tokens[-1], *guesses]))
+
+    @classmethod
+    def looked_up(cls, tokens: list[int], matches: Sequence[tuple[int, int]]) -> "Draft":
+        return cls(mx.array([tokens[-1], *(guess for guess, _ in matches)]), matches=matches)
+
+    def cut(self, guesses: int) -> "Draft":
+        """The start of a lookup's chain."""
+        return Draft(self.tokens[: guesses + 1], matches=self.matches[:guesses])
 
     @property
     def guesses(self) -> int:
@@ -33,7 +49,7 @@ class Draft:
 class Drafter(ABC):
     """One sequence's drafting state.
 
-    `tokens` is the sequence's own list: read it, never change it. Whenever a method is called, the
+    `tokens` is the sequence's own list: read it, never change it. When `propose` is called, the
     target's `cache` holds all of those tokens but the last.
     """
 
@@ -48,8 +64,12 @@ class Drafter(ABC):
         """The target's hidden states for the positions that it has just committed, by tap."""
 
     def prefill(self) -> list[mx.array]:
-        """Take in the prompt so far. Returns the arrays to evaluate."""
+        """Take in what has been observed, if that is cheap. Returns the arrays to evaluate."""
         return []
+
+    def behind(self) -> int:
+        """How many tokens `propose` must run through its network before it can start."""
+        return 0
 
     def finish(self, length: int) -> None:  # noqa: B027
         """The last `length` tokens were a reply, and it has ended."""
@@ -57,15 +77,18 @@ class Drafter(ABC):
     def rewind(self, length: int) -> None:  # noqa: B027
         """Forget all but the first `length` tokens."""
 
-    def nothing(self) -> Draft:
-        return Draft(mx.array(self.tokens[-1:]))
-
 
 @dataclass(frozen=True)
 class Method:
     """A way to draft, with its weights loaded. Sequences share it."""
 
     name: str
-    depth: int  # when the user gives none
+    depth: int  # of its trees, when the user gives none
     start: Callable[[list[int], Cache], Drafter]
     ranks: bool = True  # whether it can offer alternatives, and so make trees
+    looks_up: bool = False  # whether it drafts on the host at no cost, and gives `Draft.matches`
+    deepest: int = 8  # that the controller may ask for
+    share: float = 0.0  # the weights that a step reads, as a share of the target's
+    network: Any = None  # a head's or a draft model's
+    size: int = 0  # of that, in bytes
+    identity: str = ""  # tells its weights from others

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import numpy as np
@@ -32,21 +32,25 @@ def unroll(
     """`logits` [1, vocabulary] follow the root. With a `beam` of 1, `step` only ever sees a chain."""
     if budget.nodes:
         return _tree(tokens, budget, sampler, logits, step, beam)
-    block, start, rows = mx.array(tokens[-1:]), len(tokens) - 1, []
+    block, start = mx.array(tokens[-1:]), len(tokens) - 1
+    rows: list[mx.array] = []
     for depth in range(1, budget.depth + 1):
-        rows.append(sampler.scores(logits, block, start))
-        token = sampler.draw(rows[-1], [start + depth])
-        block = mx.concatenate([block, token])
-        mx.async_eval(block)  # the device works while Python builds the next graph
-        if depth < budget.depth:
-            logits = step(token, None)
-    return Draft(block, mx.concatenate(rows))
+        scores = sampler.scores(logits, block, start)
+        token = sampler.draw(scores, [start + depth])
+        mx.async_eval(token)  # the device works while Python builds the next graph
+        keep, more = budget.judge(sampler.confidence(scores, start + depth)) if budget.judge else (True, True)
+        if keep:
+            block, rows = mx.concatenate([block, token]), [*rows, scores]
+        if not more or depth == budget.depth:
+            break
+        logits = step(token, None)
+    return Draft(block, mx.concatenate(rows) if rows else None)
 
 
 def at_once(tokens: list[int], budget: Budget, sampler: Sampler, logits: mx.array) -> Draft:
     """For a drafter that gives the logits [depth, vocabulary] of every position without seeing its own guesses."""
     rows = iter(mx.split(logits, logits.shape[0]))
-    budget = Budget(min(budget.depth, logits.shape[0]), budget.nodes)
+    budget = replace(budget, depth=min(budget.depth, logits.shape[0]))
 
     def step(guesses: mx.array, _: Fork | None) -> mx.array:
         return mx.broadcast_to(next(rows), (guesses.size, logits.shape[1]))

@@ -1,32 +1,63 @@
-"""The decode loop. Plain decoding is the case where every draft is empty."""
+"""The decode loop: a round for one reply or for many. Plain decoding is the case where every draft is empty."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 
 import mlx.core as mx
 
-from .._text.reply import Chunk, Reply
-from .draft import Budget, Draft
-from .sampling import Sampler
-from .sequence import Sequence
+from .._model.model import Block
+from .draft import Budget, Draft, Method
+from .job import Job, Plan, Round
 
 CLEAR_EVERY = 1024  # rounds between releases of MLX's freed buffers, whose sizes change with the context
 
 
-def decode(sequence: Sequence, sampler: Sampler, reply: Reply, budget: Budget) -> Iterator[Chunk]:
-    # The prompt's last token goes through alone, so that no drafting delays the first token.
-    current = sequence.verify(Draft(mx.array(sequence.tokens[-1:])), sampler)
-    while True:
+class Decoder:
+    def __init__(self, policy: "Policy") -> None:
+        self.policy = policy
+        self.ahead: list[Round] = []  # a pass that was queued before the last one was read
+        self.rounds = 0
+
+    def step(self, jobs: list[Job]) -> None:
+        """One round. Each job's new chunks are left in it."""
+        queued = [verified for verified in self.ahead if verified.job in jobs]
+        joined = 0 < len(queued) < len(jobs)
+        jobs = [verified.job for verified in queued] or jobs
+        plans = self.policy.plan(jobs)
+        rounds = queued or verify(jobs, plans, [job.propose(plan) for job, plan in zip(jobs, plans, strict=True)])
+
         # With no draft to make, the next pass needs nothing from the host: queue it before reading this one.
-        look_ahead = budget.depth == 0 and reply.room > 1
-        upcoming = sequence.verify(Draft(current.outcome), sampler) if look_ahead else None
+        calm = not joined and all(plan.calm and job.reply.room > 1 for job, plan in zip(jobs, plans, strict=True))
+        self.ahead = verify(jobs, plans, [Draft(verified.outcome) for verified in rounds]) if calm else []
 
-        tokens, path = current.read()  # a chain's one host read
-        chunks, used = reply.add_round(tokens, current.guesses)  # stops at an end token or a limit
-        sequence.commit(current, tokens[:used], path[:used])
-        yield from chunks
-        if reply.finish_reason:
-            return
-
-        if reply.rounds % CLEAR_EVERY == CLEAR_EVERY - 1:
+        tokens = [verified.job.commit(verified) for verified in rounds]  # a chain's one host read
+        self.policy.learn(rounds, tokens, bool(queued), calm)
+        self.rounds += 1
+        if self.rounds % CLEAR_EVERY == 0:
             mx.clear_cache()
-        current = upcoming or sequence.verify(sequence.propose(budget, reply.room, sampler), sampler)
+
+
+def verify(jobs: list[Job], plans: list[Plan], drafts: list[Draft]) -> list[Round]:
+    """Queue one target pass over every job's block."""
+    blocks = [Block(draft.tokens, job.sequence.cache, draft.tree) for job, draft in zip(jobs, drafts, strict=True)]
+    outputs = jobs[0].sequence.target.verify(blocks)
+    rounds = list(map(Job.judge, jobs, plans, drafts, outputs))
+    mx.async_eval([verified.outcome for verified in rounds])
+    return rounds
+
+
+class Policy:
+    """Decides each round's drafts. This one always drafts the same; `_control` has the one that adapts."""
+
+    def __init__(self, method: Method | None, budget: Budget) -> None:
+        self.method, self.budget = method, budget
+
+    def plan(self, jobs: list[Job]) -> list[Plan]:
+        plans = []
+        for job in jobs:
+            # The prompt's last token goes through alone, so that no drafting delays the first token.
+            depth = min(self.budget.depth, job.room()) if job.reply.tokens else 0
+            plans.append(Plan(self.method, replace(self.budget, depth=depth)) if depth else Plan(calm=not self.method))
+        return plans
+
+    def learn(self, rounds: list[Round], tokens: list[list[int]], queued: bool, ahead: bool) -> None:
+        """A round has given `tokens`. It may have been `queued` early, and the next may be queued `ahead`."""

@@ -96,6 +96,16 @@ class Sampler:
     def draw(self, scores: mx.array, positions: list[int]) -> mx.array:
         return mx.argmax(self.perturbed(scores, positions), axis=-1).astype(mx.int32)
 
+    def confidence(self, scores: mx.array, position: int) -> float:
+        """The share of one row's likeliest token. It waits for the device.
+
+        With noise of its own, a drafter's guess may not be kept or dropped for what was drawn: that would bias
+        the ratio test. So only noise that the target shares counts here.
+        """
+        row = np.asarray(self.perturbed(scores, [position]) if self.coupled else scores)[0]
+        peak = row.max()
+        return 1 / float(np.exp(row[row > peak - 10] - peak).sum()) if math.isfinite(peak) else 0.0
+
     def _noise_at(self, position: int) -> mx.array:
         if position not in self._noise:
             self._noise = {at: noise for at, noise in self._noise.items() if at >= len(self.history)}

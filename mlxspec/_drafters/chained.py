@@ -51,8 +51,9 @@ class Chained(Drafter):
         return tokens, features
 
     def prefill(self) -> list[mx.array]:
-        self.steps.run(*self.take_waiting(), self.caches)
-        return [array for cache in self.caches for array in (cache.keys, cache.values)]
+        if self.waiting:
+            self.steps.run(*self.take_waiting(), self.caches)
+        return [array for cache in self.caches if cache.offset for array in (cache.keys, cache.values)]
 
     def propose(self, budget: Budget, sampler: Sampler) -> Draft:
         state, features = (rows[:, -1:] for rows in self.steps.run(*self.take_waiting(), self.caches))
@@ -66,6 +67,5 @@ class Chained(Drafter):
         return unroll(self.tokens, budget, sampler, self.logits(state[0]), step)
 
     def rewind(self, length: int) -> None:
-        if self.waiting:
-            self.prefill()
+        self.prefill()
         self.rows = min(self.rows, length - 1)

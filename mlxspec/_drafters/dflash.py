@@ -26,7 +26,7 @@ class DFlash(Drafter):
         self.head.remember([hidden[tap] for tap in self.head._taps], self.caches)
 
     def prefill(self) -> list[mx.array]:
-        return [array for cache in self.caches for array in (cache.keys, cache.values)]
+        return [array for cache in self.caches if cache.offset for array in (cache.keys, cache.values)]
 
     def propose(self, budget: Budget, sampler: Sampler) -> Draft:
         # The whole block runs however few guesses are wanted: its rows see one another.
@@ -43,7 +43,8 @@ class DFlash(Drafter):
 def _method(head: dflash.DFlashHead, target: Model, output: Output) -> Method:
     for tap in head._taps:
         target.tap(tap)
-    return Method("dflash", min(7, head.block_size - 1), partial(DFlash, head, target, output))
+    deepest = head.block_size - 1
+    return Method("dflash", min(7, deepest), partial(DFlash, head, target, output), deepest=deepest)
 
 
 DFLASH = Kind(

@@ -1,5 +1,6 @@
 """A small model with the target's tokenizer drafts one token after another."""
 
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
@@ -13,7 +14,8 @@ from .._model.model import FINAL, Model
 from .._model.tree import Tree
 from .output import Output
 
-CATCH_UP = 512  # tokens in a pass, when it has had to start again
+CATCH_UP = 512  # tokens in one pass, at most
+SHORT = 8  # up to this many, logits for them all cost less than a further pass
 
 
 class SmallModel(Drafter):
@@ -32,16 +34,20 @@ class SmallModel(Drafter):
         # A round commits the right guesses and one token more, so anything past those was wrong.
         self.cache.rewind(min(self.cache.length, len(self.tokens) - 1))
 
-    def prefill(self) -> list[mx.array]:
-        end = min(len(self.tokens) - 1, self.model.context_length)
-        for start in range(self.cache.length, end, CATCH_UP):
+    def behind(self) -> int:
+        return max(0, len(self.tokens) - self.cache.length - 2)
+
+    def _catch_up(self) -> mx.array:
+        """The logits after the tokens. It reads the prompt only now, so as not to delay the first token."""
+        step = min(CATCH_UP, self.model.backend.max_prefill_step)
+        while (missing := len(self.tokens) - self.cache.length) > SHORT:
+            self._run(mx.array(self.tokens[self.cache.length :][: min(step, missing - 1)]))
             mx.eval(self.cache.arrays())
-            self._run(mx.array(self.tokens[start : min(end, start + CATCH_UP)]))
-        return self.cache.arrays()
+        return self._run(mx.array(self.tokens[self.cache.length :]))[-1:]
 
     def propose(self, budget: Budget, sampler: Sampler) -> Draft:
         known = len(self.tokens)
-        budget = Budget(min(budget.depth, self.model.context_length - known + 1), budget.nodes)
+        budget = replace(budget, depth=min(budget.depth, self.model.context_length - known + 1))
         if budget.depth <= 0:
             if not self.outgrown:
                 log.warning(
@@ -49,14 +55,12 @@ class SmallModel(Drafter):
                     "here. --method ngram has no such limit."
                 )
             self.outgrown = True
-            return self.nothing()
+            return Draft.after(self.tokens)
 
         def step(tokens: mx.array, fork: Fork | None) -> mx.array:
             return self._run(tokens, self.cache.length + tokens.size - known, fork.tree if fork else None)
 
-        if known - self.cache.length > CATCH_UP:
-            self.prefill()
-        logits = self._run(mx.array(self.tokens[self.cache.length :]))[-1:]
+        logits = self._catch_up()
         # A model that cannot run trees still offers alternatives along its best chain.
         draft = unroll(self.tokens, budget, sampler, logits, step, 1 if self.model.no_trees else BEAM)
         if budget.nodes:

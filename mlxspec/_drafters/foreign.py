@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import mlx.core as mx
-
 from .._decode.accept import agreed
 from .._decode.draft import Budget, Draft, Drafter, Method
 from .._decode.sampling import Sampler
@@ -56,20 +54,19 @@ class Foreign(Drafter):
         self.own[start:] = fresh
         self.inner.rewind(max(1, min(shared + 1, len(self.own))))
 
-    def prefill(self) -> list[mx.array]:
-        self._retokenize()
-        return self.inner.prefill()
+    def behind(self) -> int:
+        return max(0, len(self.tokens) - self.read - 2)
 
     def propose(self, budget: Budget, sampler: Sampler) -> Draft:
         self._retokenize()
         if not self.own:
-            return self.nothing()
+            return Draft.after(self.tokens)
         draft = self.inner.propose(Budget(budget.depth), Sampler(Options(), self.sizes[1], self.own))
         written, known = draft.tokens.tolist(), self.own[-CONTEXT:]
         decode = partial(self.theirs.decode, clean_up_tokenization_spaces=False)
         text = decode(known + written[1:])[len(decode(known)) :].partition(REPLACEMENT)[0]  # type: ignore[index]
         guesses = _encode_after(self.ours, self.before + self.tail, text)[: budget.depth]
-        return Draft(mx.array(self.tokens[-1:] + guesses))
+        return Draft.after(self.tokens, guesses)
 
 
 def method(inner: Method, ours: Any, theirs: Any) -> Method:

@@ -36,7 +36,7 @@ def _build(stored: Stored, target: LanguageModel | None) -> medusa.MedusaHead:
 
 def _method(head: medusa.MedusaHead, target: Model, _: Output) -> Method:
     target.tap(FINAL)
-    return Method("medusa", min(3, len(head.blocks)), partial(Medusa, head))
+    return Method("medusa", min(3, len(head.blocks)), partial(Medusa, head), deepest=len(head.blocks))
 
 
 MEDUSA = Kind(

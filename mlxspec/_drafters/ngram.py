@@ -2,8 +2,6 @@
 
 from collections import defaultdict
 
-import mlx.core as mx
-
 from .._decode.draft import Budget, Draft, Drafter, Method
 from .._decode.sampling import Sampler
 from .._model.cache import Cache
@@ -29,10 +27,11 @@ class Lookup(Drafter):
 
         candidates = self.after.get((tokens[-2], tokens[-1]), [])[-CANDIDATES:]
         if not candidates:
-            return self.nothing()
+            return Draft.after(tokens)
         best = max(reversed(candidates), key=self._match_length)
-        guesses = tokens[best : best + depth]
-        return Draft(mx.array(tokens[-1:] + (guesses * depth)[:depth]))  # a match near the end is a cycle
+        guesses = (tokens[best : best + depth] * depth)[:depth]  # a match near the end is a cycle
+        length = self._match_length(best)
+        return Draft.looked_up(tokens, [(guess, length + level) for level, guess in enumerate(guesses)])
 
     def _match_length(self, position: int) -> int:
         length, most = 2, min(position, LONGEST)
@@ -41,4 +40,4 @@ class Lookup(Drafter):
         return length
 
 
-NGRAM = Method("ngram", depth=4, start=Lookup, ranks=False)
+NGRAM = Method("ngram", depth=4, start=Lookup, ranks=False, looks_up=True)

@@ -1,7 +1,7 @@
 """Opens whatever `--draft-model` names, and checks it against its target."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from .._errors import MlxspecError, log
 from .._heads import mtp_files
 from .._heads.head import Stored
 from .._model.model import Model
-from .._model.parts import weight_bytes
+from .._model.parts import signature, weight_bytes
 from .._text.vocabulary import difference
 from . import draft_model, foreign
 from .kind import Kind
@@ -35,6 +35,11 @@ class Wishes:
     any_tokenizer: bool = False
     trust_remote_code: bool = False
 
+    @classmethod
+    def among(cls, settings: dict[str, Any]) -> "Wishes":
+        """From `load`'s keywords."""
+        return cls(**{name: settings[name] for name in vars(cls()) if name in settings})
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -51,8 +56,15 @@ def head_candidate(kind: Kind, stored: Stored, target: LanguageModel, wishes: Wi
         raise MlxspecError(f"This {kind.name} head has an output matrix of its own. Leave out --draft-vocab.")
 
     def finish(model: Model) -> Method:
+        size: float = weight_bytes(head)
+        identity = f"{signature(head)} {wishes.draft_vocab}"
+        if kind.shares_output(head):
+            size += model.output_bytes * min(1, (wishes.draft_vocab or model.vocab_size) / model.vocab_size)
         model.adopt(head)
-        return kind.method(head, model, output(model, wishes.draft_vocab, _special(target)))
+        method = kind.method(head, model, output(model, wishes.draft_vocab, _special(target)))
+        return replace(
+            method, share=size / model.weight_bytes, network=head, size=weight_bytes(head), identity=identity
+        )
 
     return Candidate(kind.name, head, finish)
 
@@ -84,6 +96,13 @@ def _model_candidate(small: LanguageModel, target: LanguageModel, wishes: Wishes
             )
         method = draft_model.method(
             drafter, output(drafter, wishes.draft_vocab, _special(small)) if wishes.draft_vocab else None
+        )
+        method = replace(
+            method,
+            share=share,
+            network=small.network,
+            size=drafter.weight_bytes,
+            identity=f"{drafter.signature} {wishes.draft_vocab}",
         )
         return foreign.method(method, target.tokenizer, small.tokenizer) if differs else method
 

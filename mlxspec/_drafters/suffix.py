@@ -6,7 +6,7 @@ import threading
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
+from functools import cache
 
 from .._decode.draft import Budget, Draft, Drafter, Method
 from .._decode.grow import Node, as_draft
@@ -84,6 +84,7 @@ class Suffix(Drafter):
         depth = min(budget.depth, 2 * max((length for length, _ in matches), default=0))
         root, order = Node(self.tokens[-1]), itertools.count()
         guesses: list[Node] = []
+        lengths: list[int] = []
         offers: list[tuple[float, int, Node, int, list[Match]]] = []
         node, level = root, 0
         while len(guesses) < (budget.nodes or depth):
@@ -95,7 +96,10 @@ class Suffix(Drafter):
                 break
             _, _, node, level, matches = heapq.heappop(offers)
             guesses.append(node)
-        return as_draft(root, guesses)
+            lengths.append(max(length for length, _ in matches) + level - 1)
+        if budget.nodes:
+            return as_draft(root, guesses)
+        return Draft.looked_up(self.tokens, [(node.token, n) for node, n in zip(guesses, lengths, strict=True)])
 
 
 def _children(parent: Node, level: int, matches: list[Match]) -> Iterator[tuple[Node, list[Match]]]:
@@ -110,4 +114,5 @@ def _children(parent: Node, level: int, matches: list[Match]) -> Iterator[tuple[
 
 
 def method() -> Method:
-    return Method("suffix", depth=15, start=partial(Suffix, Memory()))
+    replies = cache(Memory)  # made when it is first needed
+    return Method("suffix", depth=15, start=lambda *state: Suffix(replies(), *state), looks_up=True)

@@ -36,10 +36,10 @@ def _adopt(layer: Any, replayable: bool) -> Any:
     return layer
 
 
-def _leaves(layers: Any) -> Iterator[Any]:
+def leaves(layers: Any) -> Iterator[Any]:
     for layer in layers:
         if type(layer) is CacheList:
-            yield from _leaves(layer.caches)
+            yield from leaves(layer.caches)
         elif layer is not None:
             yield layer
 
@@ -64,7 +64,7 @@ class Cache:
 
     def rigid_kinds(self) -> list[str]:
         """The kinds of layer cache here that can never be rolled back."""
-        return sorted({type(layer).__name__ for layer in _leaves(self.layers) if not _can_trim(layer, 0)})
+        return sorted({type(layer).__name__ for layer in leaves(self.layers) if not _can_trim(layer, 0)})
 
     def room(self) -> int:
         """How many rows the next pass may have.
@@ -78,7 +78,7 @@ class Cache:
 
     def reserve(self, rows: int) -> None:
         """Make the next pass's buffers large enough for this many more rows. Growing a buffer copies it."""
-        self._reserved = [layer for layer in _leaves(self.layers) if isinstance(layer, PlainCache | QuantizedCache)]
+        self._reserved = [layer for layer in leaves(self.layers) if isinstance(layer, PlainCache | QuantizedCache)]
         for layer in self._reserved:
             layer.step = rows + type(layer).step
 
@@ -95,13 +95,13 @@ class Cache:
         while self._reserved:
             del self._reserved.pop().step
         if trace.recurrences:
-            layers = [layer for layer in _leaves(self.layers) if isinstance(layer, DeltaCache)]
+            layers = [layer for layer in leaves(self.layers) if isinstance(layer, DeltaCache)]
             for layer, conv_input, call in zip(layers, trace.conv_inputs, trace.recurrences, strict=True):
                 layer.remember(conv_input, *call, undo)
 
     def mark(self) -> None:
         """Make this length one that can be rewound to, by keeping the state of the layers that cannot be cut."""
-        layers = [layer for layer in _leaves(self.layers) if isinstance(layer, WindowCache | DeltaCache)]
+        layers = [layer for layer in leaves(self.layers) if isinstance(layer, WindowCache | DeltaCache)]
         self.marked, self._snapshots = self.length, {id(layer): layer.snapshot() for layer in layers}
         mx.eval(list(self._snapshots.values()))
 
@@ -109,7 +109,7 @@ class Cache:
         if self.quantized and self.quantization and length < self.quantization.start:
             return False
         kept = self._snapshots if length == self.marked else {}
-        layers = (layer for layer in _leaves(self.layers) if id(layer) not in kept)
+        layers = (layer for layer in leaves(self.layers) if id(layer) not in kept)
         return length == self.length or all(_can_trim(layer, self.length - length) for layer in layers)
 
     def rewind(self, length: int) -> None:
@@ -117,7 +117,7 @@ class Cache:
         if length < self.length:
             assert self.can_rewind(length)
             kept = self._snapshots if length == self.marked else {}
-            for layer in _leaves(self.layers):
+            for layer in leaves(self.layers):
                 if id(layer) in kept:
                     vars(layer).update(kept[id(layer)])
                 else:
@@ -132,7 +132,7 @@ class Cache:
             self.rewind(self.length - rows + len(path))
             return
         kept = mx.array(path)
-        for layer in _leaves(self.layers):
+        for layer in leaves(self.layers):
             layer.keep(kept)
         self.length += len(path) - rows
 
@@ -142,5 +142,5 @@ class Cache:
         return layer.rows_from(layer.offset - layer.max_size) if type(layer) is WindowCache else layer.keys_and_values()
 
     def arrays(self) -> list[mx.array]:
-        states: Any = tree_flatten([layer.state for layer in _leaves(self.layers)])
+        states: Any = tree_flatten([layer.state for layer in leaves(self.layers)])
         return [value for _, value in states if isinstance(value, mx.array)]

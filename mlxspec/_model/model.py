@@ -29,13 +29,22 @@ class Output:
     hidden: dict[int, mx.array]  # by tap: [1, rows, width]
 
 
+@dataclass(frozen=True)
+class Block:
+    """One sequence's rows of a verify pass."""
+
+    tokens: mx.array
+    cache: Cache
+    tree: trees.Tree | None = None
+
+
 class Model:
     def __init__(self, network: nn.Module, config: Config, backend: Backend) -> None:
         """`network` must be a view: it is changed."""
         self.network, self.config, self.backend = network, config, backend
         args = getattr(network, "args", None)  # it has mlx-lm's defaults for what the config leaves out
         self.context_length = context_length(vars(args) | config if args else config)
-        self.weight_bytes = parts.weight_bytes(network)
+        self.weight_bytes, self.signature = parts.weight_bytes(network), parts.signature(network)
         latent.absorb(network, backend)
         backend.prepare(network)
         self._replayable = recurrent.record(network) > 0
@@ -56,6 +65,10 @@ class Model:
         logits, seen = self.run(tokens[None], cache.layers, tree, undo > 0)
         cache.after_pass(tokens.size, seen, undo)
         return Output(logits[0], seen.hidden)
+
+    def verify(self, blocks: list[Block]) -> list[Output]:
+        """Run each sequence's block, so that any of its rows can be taken back."""
+        return [self.forward(block.tokens, block.cache, block.tokens.size, block.tree) for block in blocks]
 
     def run(
         self, tokens: mx.array, caches: list[Any], tree: trees.Tree | None = None, verifying: bool = False
@@ -116,6 +129,10 @@ class Model:
     @cached_property
     def output_matrix(self) -> Callable[[mx.array], mx.array]:
         return self._output_layer.as_linear if self._output_layer is self.embedding else self._output_layer
+
+    @property
+    def output_bytes(self) -> int:
+        return parts.weight_bytes(self._output_layer)
 
     def output_rows(self, ids: mx.array) -> mx.array:
         return parts.rows(self._output_layer, ids)

@@ -1,5 +1,6 @@
 """Finding the parts of an mlx-lm network, whatever its family calls them."""
 
+import hashlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,13 @@ OUTPUTS = ("lm_head", "embed_out", "output")
 
 def weight_bytes(network: nn.Module) -> int:
     return sum(array.nbytes for array in dict(tree_flatten(network.parameters())).values())
+
+
+def signature(network: nn.Module) -> str:
+    """Tells one set of weights from another, by their size and a sample of the smallest tensors."""
+    tensors = sorted(dict(tree_flatten(network.parameters())).values(), key=lambda array: array.size)
+    sample = [array.flatten()[:64].tolist() for array in tensors[:8]]
+    return hashlib.sha256(repr([weight_bytes(network), sample]).encode()).hexdigest()[:16]
 
 
 def find_trunk(network: nn.Module) -> nn.Module:

@@ -10,10 +10,15 @@ from .decoding import decode
 from .prompt import Prompt
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+UNCATEGORISED = "other"
 MAX_BYTES = 200_000_000
 
 
 def read_prompts(path: Path) -> list[Prompt]:
+    return [prompt for _, prompt in read_categorised(path)]
+
+
+def read_categorised(path: Path) -> list[tuple[str, Prompt]]:
     if not path.is_file():
         raise MlxspecError(f"There is no file {path}. Give a file of prompts, as JSON Lines or one on each line.")
     if path.stat().st_size > MAX_BYTES:
@@ -21,13 +26,13 @@ def read_prompts(path: Path) -> list[Prompt]:
     text = decode(path.read_bytes(), str(path))
     lines = [(number, line.strip()) for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1) if line.strip()]
     if path.suffix.lower() not in (".json", ".jsonl") and not re.match(r'\s*(\{\s*"|\[\s*[{"\[])', text):
-        prompts: list[Prompt] = [line for _, line in lines]
+        prompts: list[tuple[str, Prompt]] = [(UNCATEGORISED, line) for _, line in lines]
     elif len(lines) > 1 and (_is_json(lines[0][1]) or (path.suffix.lower() == ".jsonl" and len(lines[0][1]) > 1)):
-        prompts = [_prompt(_parse(line, path, number), f"Line {number} of {path}") for number, line in lines]
+        prompts = [_entry(_parse(line, path, number), f"Line {number} of {path}") for number, line in lines]
     else:
         whole = _parse(text, path, 1) if lines else []
         entries = whole if isinstance(whole, list) and not _is_messages(whole) else [whole]
-        prompts = [_prompt(entry, f"Entry {number} of {path}") for number, entry in enumerate(entries, 1)]
+        prompts = [_entry(entry, f"Entry {number} of {path}") for number, entry in enumerate(entries, 1)]
     if not prompts:
         raise MlxspecError(f"{path} holds no prompts. Put one on each line.")
     return prompts
@@ -51,6 +56,13 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
 
 def _is_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(x, dict) and "role" in x for x in value)
+
+
+def _entry(entry: Any, where: str) -> tuple[str, Prompt]:
+    category = entry.get("category") if isinstance(entry, dict) else None
+    if isinstance(category, dict | list):
+        raise MlxspecError(f'{where} has a "category" that is not text. Give it a short name.')
+    return " ".join(str("" if category is None else category).split()) or UNCATEGORISED, _prompt(entry, where)
 
 
 def _prompt(entry: Any, where: str) -> Prompt:

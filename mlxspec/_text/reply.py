@@ -1,6 +1,7 @@
 """A reply as it grows: where it ends, its text, and its counts."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 
 from .stream import TextStream
@@ -42,13 +43,15 @@ class Reply:
         self.pieces: list[str] = []
         self.finish_reason: str | None = None
         self.rounds = self.drafted = self.accepted = 0
+        self.tried: Counter[int] = Counter()  # by level: the rounds in which all before it stood, and it was guessed
+        self.stood: Counter[int] = Counter()
         self.first_at = self.last_at = 0.0
 
     @property
     def room(self) -> int:
         return self.limit - len(self.tokens)
 
-    def add_round(self, tokens: list[int], drafted: int) -> tuple[list[Chunk], int]:
+    def add_round(self, tokens: list[int], drafted: int, depth: int) -> tuple[list[Chunk], int]:
         """Take a round's tokens up to the reply's end. Returns their chunks, and how many were used."""
         self.last_at = time.perf_counter()
         if self.tokens:
@@ -57,6 +60,8 @@ class Reply:
             self.first_at = self.last_at
         self.drafted += drafted
         accepted = len(tokens) - 1
+        self.tried.update(range(min(depth, accepted + 1)))
+        self.stood.update(range(accepted))
         chunks: list[Chunk] = []
         for index, token in enumerate(tokens):
             if token in self.end_tokens:

@@ -24,6 +24,7 @@ SHALLOW = 0.7  # share of the time spent on depth 1 alone, where a token costs a
 DEPTH_WEIGHTS = (1.0, 0.6, 0.4)
 SHARPEN = 1.25  # the target's logits are multiplied by this: acceptance depends mostly on its likeliest tokens
 REGRESSION = 2.0  # weight of the squared error of the state, beside the cross-entropy
+POINTING = 0.4  # weight of the loss that teaches copying
 FREQUENT, SAMPLED = 3072, 512  # a step scores the batch's tokens, this many frequent ones and this many others
 START_BATCHES = 48
 SAVE_SECONDS, REPORTS = 60, 10
@@ -82,7 +83,22 @@ class Trainer:
             excess = ops.softmax(ops.dot_rows(guess, matrix)) - ops.softmax(ops.dot_rows(truth * SHARPEN, matrix))
             slope = ops.dot_rows(excess, matrix.T) + (guess - truth) * (2 * REGRESSION / self.variance / truth.shape[1])
             total = total + (mx.stop_gradient(slope * (weight / truth.shape[0])) * state).sum()
-        return total
+        return total + POINTING * self._pointing_loss(batch)
+
+    def _pointing_loss(self, batch: Batch) -> mx.array:
+        """Where the text repeats a pair of tokens, some heads must attend to the row that holds its second.
+
+        Left to itself, one layer takes many thousands of steps to discover how to copy.
+        """
+        held, following = batch.tokens[:, 1:], np.pad(batch.tokens[:, 2:], [(0, 0), (0, 1)], constant_values=-1)
+        sources = (held[:, :, None] == batch.tokens[:, None, :-1]) & (following[:, :, None] == held[:, None, :])
+        sources &= np.tri(held.shape[1], dtype=bool)
+        example, row = np.nonzero(sources.any(-1) & batch.answering & np.roll(batch.answering, -1, 1))
+        if self.student.cache is None or not row.size:
+            return mx.array(0.0)
+        pointers = self.student.cache.pointers[0][mx.array(example), :, mx.array(row)]
+        shares = (pointers * mx.array(sources[example, row].astype(np.float32))[:, None]).sum(-1)
+        return -mx.log(shares + 1e-4).mean(-1).sum() / int(batch.answering.sum())
 
     def step(self, batch: Batch, progress: float) -> None:
         network = self.student.network

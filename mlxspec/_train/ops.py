@@ -33,6 +33,9 @@ class Unrolled:
     def __init__(self) -> None:
         self.keys: list[mx.array] = []
         self.values: list[mx.array] = []
+        self.pointers: list[
+            mx.array
+        ] = []  # step 0's attention, in each group's first head: [batch, groups, rows, rows]
 
     @property
     def offset(self) -> int:
@@ -47,7 +50,9 @@ class Unrolled:
         return self.keys, self.values
 
 
-def _attend(ops: Any, q: mx.array, keys: list[mx.array], values: list[mx.array], scale: float, **_: Any) -> mx.array:
+def _attend(
+    ops: Any, q: mx.array, keys: list[mx.array], values: list[mx.array], cache: Unrolled, scale: float, **_: Any
+) -> mx.array:
     """As when drafting, a row sees the true rows up to its own (step 0), then its own earlier steps."""
     batch, heads, rows, width = q.shape
     groups = keys[0].shape[1]
@@ -60,6 +65,7 @@ def _attend(ops: Any, q: mx.array, keys: list[mx.array], values: list[mx.array],
         )
     else:
         weights = ops.softmax(scores)
+        cache.pointers.append(weights[:, :, 0])
     out = ops.dot_rows(weights.reshape(batch, groups, -1, rows), values[0].swapaxes(-1, -2)).reshape(q.shape)
     for weight, v in zip(own, values[1:], strict=True):
         out = out + weight * v[:, :, None]

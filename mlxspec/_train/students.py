@@ -42,6 +42,7 @@ def layer_config(target: TargetShape) -> Config:
 class Student(ABC):
     network: nn.Module
     config: Config
+    cache: Unrolled | None = None  # of the last call of `states`, if the head attends
     self_fed = True  # whether deeper guesses cost further passes
 
     @staticmethod
@@ -96,7 +97,7 @@ class MTPStudent(Student):
             head.norm.weight = head.norm.weight * float(size)
 
     def states(self, hidden: mx.array, embedded: list[mx.array]) -> list[mx.array]:
-        cache = Unrolled()
+        cache = self.cache = Unrolled()
         return _unroll(lambda e, h: self.network(e, h, cache, TRAINED.wiring), hidden[:, :, -1], embedded)
 
     def export(self, ids: mx.array, output_rows: Callable[[mx.array], mx.array]) -> tuple[Config, Tensors]:
@@ -125,7 +126,8 @@ class Eagle3Student(Student):
         _start_near_identity(self.network.layers[0])
 
     def states(self, hidden: mx.array, embedded: list[mx.array]) -> list[mx.array]:
-        caches, features = [Unrolled()], self.network.fuse([hidden[:, :, tap] for tap in range(hidden.shape[2] - 1)])
+        self.cache = Unrolled()
+        caches, features = [self.cache], self.network.fuse([hidden[:, :, tap] for tap in range(hidden.shape[2] - 1)])
         return _unroll(lambda e, f: self.network(e, f, caches), features, embedded)
 
     def export(self, ids: mx.array, output_rows: Callable[[mx.array], mx.array]) -> tuple[Config, Tensors]:

@@ -70,18 +70,18 @@ void exponentiate(const Query* queries, int64_t keys, float* scores, float (&tot
 
 // Output columns [d, d + C * LANES) of each query.
 template <int N, int C>
-void mix_values(const Query* queries, const float* v, int64_t stride, int64_t keys, const float* weights,
-                const float (&sinks)[N], int64_t d) {
+void mix_values(const Query* queries, const float* v, int64_t stride, int64_t width, int64_t keys,
+                const float* weights, const float (&sinks)[N], int64_t d) {
   static_assert(N <= 4);
   typedef float Four __attribute__((vector_size(16)));
   Floats sums[N][C] = {};
   Four totals{};
   for (int64_t j = 0; j < keys; j++) {
     totals += load<Four>(weights + j * N);
+    if (d == 0)  // whole rows, so that the passes over the other columns find them in the cache
+      for (int64_t i = 0; i < width; i += 16) __builtin_prefetch(v + (j + 16) * stride + i, 0, 2);
     UNROLL for (int c = 0; c < C; c++) {
-      const float* at = v + j * stride + d + c * LANES;
-      __builtin_prefetch(at + 16 * stride, 0, 2);
-      Floats value = load<Floats>(at);
+      Floats value = load<Floats>(v + j * stride + d + c * LANES);
       UNROLL for (int n = 0; n < N; n++) sums[n][c] = fma(splat(weights[j * N + n]), value, sums[n][c]);
     }
   }
@@ -102,7 +102,7 @@ void attend(const Attention& a, const Query* queries, const float* k, const floa
   exponentiate<N>(queries, keys, scratch.data(), sinks);
   for (int64_t d = 0; d < width; d += COLUMNS * LANES)
     with_constant<COLUMNS>((width - d) / LANES, [&](auto columns) {
-      mix_values<N, columns()>(queries, v, a.v.strides[2], keys, scratch.data(), sinks, d);
+      mix_values<N, columns()>(queries, v, a.v.strides[2], width, keys, scratch.data(), sinks, d);
     });
 }
 

@@ -1,0 +1,90 @@
+"""One benchmark, from its settings to its report."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .. import _machine
+from .._drafters.sources import Wishes
+from .._engine import Engine
+from .._errors import MlxspecError
+from .._load import load, with_drafter
+from .._progress import Progress
+from .._text.prompt import Prompt
+from . import arms, peers, runs, suite
+from .summary import summarise
+from .tables import Report
+
+VERSION = 1  # of the report
+MAX_REPEATS = 1000
+
+
+@dataclass(frozen=True)
+class Sweep:
+    prompts: list[tuple[str, Prompt]]
+    methods: list[str] = field(default_factory=list)
+    depths: list[int] = field(default_factory=list)
+    temps: list[float] = field(default_factory=lambda: [0.0])
+    contexts: list[int] = field(default_factory=lambda: [0])
+    repeats: int = 3
+    other_drafters: list[str] = field(default_factory=list)
+    control: bool = False
+    mlx_lm: bool = True
+    llama_cpp: arms.Arm | None = None
+    published: list[dict[str, Any]] = field(default_factory=list)
+
+
+def engines(settings: dict[str, Any], others: list[str]) -> dict[str, Engine]:
+    """By drafter. They share one copy of the target."""
+    first = load(**settings)
+    found = {Path(settings.get("draft_model") or "own").name: first}
+    wishes = Wishes.among(settings)
+    for name in others:
+        found[name if Path(name).name in found else Path(name).name] = with_drafter(first, name, wishes)
+    return found
+
+
+def bench(settings: dict[str, Any], sweep: Sweep, log: Path | None, progress: Progress) -> Report:
+    """`settings` are `load`'s keywords. After Ctrl-C the report has what was finished, and is not `complete`."""
+    if not 1 <= sweep.repeats <= MAX_REPEATS:
+        raise MlxspecError(f"--repeats must be from 1 to {MAX_REPEATS}, not {sweep.repeats}.")
+    loaded = engines(settings, sweep.other_drafters)
+    engine = next(iter(loaded.values()))
+    tasks, notes = suite.tasks(engine, sweep.prompts, sweep.contexts), []
+    timed = [arms.plain(engine), *[arms.plain(engine, arms.CONTROL)] * sweep.control]
+    timed += arms.ours(loaded, sweep.methods, sweep.depths)
+    identities = [[method.identity for method in each._methods] for each in loaded.values()]
+    machine = _machine.describe()
+    results = runs.Log(log, [machine, settings, engine._target.signature, identities, sweep.prompts])
+    stock = sweep.mlx_lm and peers.mlx_lm(engine, settings.get("adapter_path"), bool(settings.get("trust_remote_code")))
+    notes += [stock] if isinstance(stock, str) else []
+    timed += [peer for peer in (stock, sweep.llama_cpp) if isinstance(peer, arms.Arm)]
+
+    planned = runs.schedule(timed, tasks, sweep.temps, sweep.repeats)
+    try:
+        runs.measure(planned, results, progress)
+    except KeyboardInterrupt:
+        notes.append(f"Interrupted. The same command goes on from the runs in {results.path}.")
+    finished = [results.rows[key] for key, _, _ in planned if key in results.rows]
+    complete = len(finished) == len(planned)
+    if complete and log is None:
+        results.path.unlink()
+
+    rows, totals = summarise(finished, [arm.name for arm in timed], settings.get("seed") is not None)
+    if any(row["identical"] is False and row["memory_gb"] for row in totals):
+        notes.append("Some replies differ from plain decoding's. `mlxspec check` tells a rounding tie from a fault.")
+    texts = {run["prompt"]: run["text"] for run in reversed(finished) if run["arm"] == arms.PLAIN}
+    shown = {task.number: task for task in tasks if task.number in texts}
+    drafters = [name for name in (settings.get("draft_model"), *sweep.other_drafters) if name]
+    about = {"draft_models": drafters, "backend": engine._target.backend.name, "repeats": sweep.repeats}
+    return {
+        "version": VERSION,
+        "complete": complete,
+        "machine": machine,
+        "settings": settings | about,
+        "notes": notes,
+        "totals": totals,
+        "rows": rows,
+        "published": sweep.published,
+        "replies": [{"category": t.category, "prompt": t.text, "text": texts[n]} for n, t in shown.items()],
+    }

@@ -1,0 +1,48 @@
+"""What a check reports, and the finding that both kinds make: whether drafting changed the output."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from .._decode.accept import agreed
+from .._engine import Engine
+
+ROUNDING = 6  # units in the last place of the best logit, by which two kernels' sums may differ
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: str  # "ok", "warning" or "FAILED"
+    detail: str
+
+
+def same_output(name: str, engine: Engine, runs: list[tuple[list[int], list[int], list[int]]]) -> Finding:
+    """Each run is a prompt, plain decoding's greedy reply, and the reply with drafting."""
+    ties = []
+    for number, (prompt, plain, drafted) in enumerate(runs, 1):
+        if plain != drafted:
+            at = agreed(plain, drafted)
+            margin, allowed = _margin(engine, prompt + plain[:at], [tokens[at : at + 1] for tokens in (plain, drafted)])
+            words = [repr(engine._tokenizer.decode(t[at : at + 1])) if t[at:] else "the end" for t in (plain, drafted)]
+            where = f"reply {number} has {words[1]} for {words[0]} at position {at}, at a logit margin of {margin:.3g}"
+            if margin > allowed:
+                detail = f"{where}. Rounding explains at most {allowed:.2g}, so this is a bug. Please report it."
+                return Finding(name, "FAILED", detail)
+            ties.append(where)
+    if ties:
+        return Finding(name, "ok", f"{'; '.join(ties)}. That is a rounding tie, not a bug.")
+    return Finding(name, "ok", f"{sum(len(plain) for _, plain, _ in runs)} tokens equal plain decoding's.")
+
+
+def _margin(engine: Engine, tokens: list[int], picks: list[list[int]]) -> tuple[float, float]:
+    """The gap between the logits of two picks after `tokens`, and the gap that rounding may flip."""
+    sequence, target = engine._sequence(engine._defaults.updated({"method": "none"})), engine._target
+    sequence.resume(tokens)
+    sequence.prefill(tokens, engine._defaults.prefill_step_size, lambda *_: None)
+    logits = np.array(target.forward(mx.array(tokens[-1:]), sequence.cache).logits[0].astype(mx.float32))
+    ours, theirs = (float(logits[pick or list(engine._tokenizer.eos_token_ids)].max()) for pick in picks)
+    # On our CPU kernels a row's sums do not depend on the other rows.
+    allowed = min(max(ROUNDING * mx.finfo(target.dtype).eps * abs(ours), 1e-3), 0.5)
+    return abs(ours - theirs), 0.0 if target.backend.kernels else allowed

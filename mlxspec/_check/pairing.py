@@ -1,0 +1,120 @@
+"""Checks a target and its drafter on real prompts."""
+
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+
+from .. import _catalogue, _machine
+from .._bench import suite
+from .._decode.draft import Method
+from .._drafters.sources import LARGEST_SHARE, Wishes
+from .._engine import Conversation, Engine
+from .._errors import MlxspecError
+from .._load import load, with_drafter
+from .._pairing import lost_head
+from .._text.prompt import Prompt
+from . import faults
+from .findings import Finding, same_output
+
+CATEGORIES = ("chat", "code", "math", "json")
+DEPTH = 3
+VERY_LOW = 0.25  # of first guesses
+RESTORED = 0.15  # what a change must add to that
+
+
+def check(settings: dict[str, Any], given: list[str]) -> Iterator[Finding]:
+    """`settings` are `load`'s keywords. A target that cannot be loaded is an error; a drafter is a finding."""
+    draft_model, nodes, wishes = settings["draft_model"], settings["tree_nodes"], Wishes.among(settings)
+    engine = load(**settings | {"method": "none", "draft_model": None, "draft_vocab": None, "tree_nodes": 0})
+    prompts: list[Prompt] = [*given] or list(dict(reversed(suite.read(None, list(CATEGORIES)))).values())
+    tokens = [task.tokens for task in suite.tasks(engine, [("", prompt) for prompt in prompts], [0])]
+    try:
+        engine = with_drafter(engine, draft_model, wishes)
+    except MlxspecError as error:
+        yield Finding(_kind_of_refusal(str(error)), "FAILED", str(error))
+        return
+    if not (team := engine._team(engine._defaults)):
+        raise MlxspecError("--method none leaves nothing to check. Leave it out.")
+    method = team[0]
+    yield from _sizes(engine, method, wishes)
+
+    engine.generate(tokens[0], max_tokens=4, num_draft_tokens=DEPTH)  # warm up
+    runs, costs, stood, tried = [], [], 0, 0
+    for prompt in tokens:
+        plain, deep = (
+            engine.generate(prompt, method="none"),
+            engine.generate(prompt, num_draft_tokens=DEPTH, tree_nodes=nodes),
+        )
+        one = engine.generate(prompt, num_draft_tokens=1)
+        runs.append((prompt, plain.tokens, deep.tokens if deep.tokens != plain.tokens else one.tokens))
+        stood, tried = stood + one.accepted, tried + one.drafted
+        if one.rounds and one.generation_tps and plain.generation_tps:
+            costs.append(plain.generation_tps / one.generation_tps * (len(one.tokens) - 1) / one.rounds)
+    yield _memory()
+    yield same_output("output", engine, runs)
+    if method.looks_up or not tried:
+        yield Finding("acceptance", "ok" if method.looks_up else "warning", f"{stood} of {tried} first guesses stood.")
+        return
+    acceptance = stood / tried
+    detail = f"{acceptance:.0%} of {tried} first guesses stood"
+    if acceptance < VERY_LOW:
+        yield Finding("acceptance", "FAILED", f"{detail}, which is too few for a healthy drafter.")
+        yield _diagnosis(engine, method, tokens[:2], str(draft_model))
+        return
+    yield Finding("acceptance", "ok", f"{detail}.")
+    if costs:
+        cost = max(statistics.median(costs), 1.0)
+        pays = acceptance > cost - 1
+        detail = f"A round with one guess takes {cost:.2f} plain steps, so it pays above {cost - 1:.0%} acceptance."
+        advice = "" if pays else " On these prompts the engine will mostly back off. Try a smaller drafter."
+        yield Finding("break-even", "ok" if pays else "warning", detail + advice)
+
+
+def _kind_of_refusal(message: str) -> str:
+    kinds = {"tokenizer": "tokenizers", "shifted": "norm shift", "another model": "wrong base model"}
+    return next((kind for words, kind in kinds.items() if words in message), "drafter")
+
+
+def _sizes(engine: Engine, method: Method, wishes: Wishes) -> Iterator[Finding]:
+    if method.looks_up:
+        lost = wishes.method == "auto" and lost_head(engine._source)
+        yield Finding("drafter", "warning" if lost else "ok", lost or f"{method.name}, which needs no weights.")
+        return
+    if method.name != "draft-model":
+        yield Finding("tokenizers", "ok", f"This {method.name} head uses the target's.")
+    else:
+        yield Finding("tokenizers", "ok", "They agree." if method.ranks else "They differ, so drafts go through text.")
+    small = method.share <= LARGEST_SHARE
+    detail = f"A draft step reads {method.share:.0%} as many bytes as the target's."
+    yield Finding("size ratio", "ok" if small else "warning", detail + ("" if small else " A tenth is good."))
+
+
+def _memory() -> Finding:
+    peak, limit = mx.get_peak_memory(), _machine.gpu_memory() or _machine.memory()
+    detail = f"The peak was {peak / 1e9:.2f} GB, of {limit / 1e9:.1f} GB."
+    if peak < 0.9 * limit:
+        return Finding("memory", "ok", detail)
+    return Finding("memory", "warning", f"{detail} Longer prompts will not fit: see `mlxspec plan`.")
+
+
+def _diagnosis(engine: Engine, method: Method, prompts: list[list[int]], name: str) -> Finding:
+    def acceptance(tried: Method) -> float:
+        variant = Engine(engine._target, engine._source, [tried], engine._defaults)
+        results = [list(Conversation(variant, num_draft_tokens=1).stream(prompt))[-1].result for prompt in prompts]
+        return sum(r.accepted for r in results if r) / max(1, sum(r.drafted for r in results if r))
+
+    if method.name != "draft-model":
+        before = acceptance(method)
+        after, best = max(
+            ((acceptance(t.method), t) for t in faults.trials(method, engine._target)), key=lambda x: x[0]
+        )
+        if after > max(VERY_LOW, before + RESTORED):
+            detail = f"Acceptance goes from {before:.0%} to {after:.0%} on {best.change}. {best.remedy}"
+            return Finding(best.cause, "FAILED", detail)
+    owners = [entry["id"] for entry in _catalogue.entries() if any(d["id"] == name for d in entry["drafters"])]
+    detail = "No change to its wiring restores acceptance, so it" if method.name != "draft-model" else "It"
+    detail += " was probably made for another model, or for the base of this fine-tune"
+    detail += f" (it is listed for {', '.join(owners)})" if owners else ""
+    return Finding("wrong base model", "FAILED", f"{detail}. Use this target's own drafter, or `mlxspec train` one.")

@@ -1,0 +1,55 @@
+"""The policy behind `auto`: it has a pilot plan for each reply, and times the rounds that they share."""
+
+import time
+from collections.abc import Callable
+
+from .._decode.job import Job, Plan, Round
+from .._decode.loop import Policy
+from .calibration import Calibration
+from .costs import ANCHOR, Work
+from .pilot import TREES, Load, Pilot
+
+DEFAULT_CAP = 31  # guesses in a draft
+
+
+class Controller(Policy):
+    def __init__(
+        self, calibration: Calibration, cap: int | None = None, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.calibration, self.cap, self.clock = calibration, DEFAULT_CAP if cap is None else cap, clock
+        self.pilots: dict[Job, Pilot] = {}
+        self.began = self.ended = 0.0
+
+    def plan(self, jobs: list[Job]) -> list[Plan]:
+        self.began, costs = self.clock(), self.calibration.costs
+        if self.pilots.keys() != set(jobs):
+            self.pilots = {job: self.pilots.get(job) or Pilot(job, self.calibration, self.cap) for job in jobs}
+            costs.unsettle()
+        prices = costs.draw(len(jobs) * (1 + max(self.cap, TREES[-1].nodes)))
+        load = Load(prices, len(jobs), len(jobs), prices.each.waits + (len(jobs) - 1) * prices.each.others)
+        return [self.pilots[job].plan(load, costs.unanchored >= ANCHOR) for job in jobs]
+
+    def learn(self, rounds: list[Round], tokens: list[list[int]], queued: bool, ahead: bool) -> None:
+        paused, self.ended = self.began - self.ended, self.clock()
+        seconds = self.ended - self.began
+        work = [Work(waits=not queued, others=len(rounds) - 1)]
+        for verified, new in zip(rounds, tokens, strict=True):
+            pilot = self.pilots[verified.job]
+            work.append(_drafting(verified, len(pilot.confidences)))
+            pilot.learn(verified, new)
+        # A queued pass runs while the reader has the last tokens, and so does a first token's prompt.
+        steady = queued == ahead and (not queued or paused < 0.1 * seconds)
+        if steady and all(verified.job.reply.rounds for verified in rounds):
+            rows = sum(1 + verified.guesses for verified in rounds)
+            self.calibration.costs.observe(rows, Work(*map(sum, zip(*work, strict=True))), seconds + queued * paused)
+        if any(verified.job.reply.finish_reason for verified in rounds):
+            self.calibration.save()
+
+
+def _drafting(verified: Round, watched: int) -> Work:
+    plan, sampled = verified.plan, 0 if verified.job.sampler.greedy else verified.guesses
+    if plan.method is None or plan.method.looks_up:
+        return Work(sampled=sampled)
+    if plan.budget.nodes:
+        return Work(sampled=sampled, drafts=1, trees=1, levels=plan.budget.depth, behind=verified.behind)
+    return Work(sampled=sampled, drafts=1, steps=watched or verified.guesses, behind=verified.behind)

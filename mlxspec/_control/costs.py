@@ -1,0 +1,101 @@
+"""What a round costs, in plain steps, learned from the times of whole rounds.
+
+Timing the parts would stall the device, so a Kalman filter shares each round's time among them:
+
+    log(seconds) = log(seconds of a plain step) + log(1 + work . prices)
+
+The first term drifts quickly, with the context and the machine's load. Prices drift slowly. Plans use a random
+draw of the prices, so a choice that may have become the best is tried, and one that cannot be is not.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+KNOTS = np.array([1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 4096])  # a row has one price between two of these
+NOISE, OUTLIER = 0.06, 2.0  # a timing's relative error, and how many of those are believed
+DRIFT = 0.015  # of a plain step's time, in one round
+FORGET = 1 / 2000  # of the certainty about prices, in one round
+SHAKEN = 0.15  # the same, after a surprise
+ANCHOR = 64  # rounds: a plain step is timed at least this often, since every promise is relative to one
+DARING = 0.8  # how far a draw strays, in standard deviations
+LEAST_ROW = 0.004
+
+
+class Work(NamedTuple):
+    """The amounts of what a round pays for besides its rows. As prices, the cost of one of each."""
+
+    waits: float = 0  # 1 if the pass was not queued while the one before ran
+    others: float = 0  # sequences after the first
+    sampled: float = 0  # guesses that are checked by sampling
+    drafts: float = 0  # times that a drafter with weights was asked
+    steps: float = 0  # its guesses in chains
+    trees: float = 0
+    levels: float = 0  # of those trees
+    behind: float = 0  # tokens that it had to catch up on
+
+
+PARTS = len(Work._fields)
+
+
+class Prices(NamedTuple):
+    rows: list[float]  # of a pass, by its number of rows
+    each: Work
+
+
+def _spans(rows: int | np.ndarray) -> np.ndarray:
+    return np.clip(np.asarray(rows)[..., None] - KNOTS[:-1], 0, np.diff(KNOTS))
+
+
+class Costs:
+    def __init__(self, share: float) -> None:
+        """`share` is the size of the weights that a draft step reads, as a share of the target's."""
+        step = 1.5 * share + 0.01
+        guess = Work(0.03, 0.05, 0.01, 0.01, step, 0.15, 1.5 * step + 0.02, share / 8)
+        doubt = Work(0.03, 0.03, 0.02, step / 2 + 0.02, step / 2 + 0.01, 0.08, step / 2 + 0.02, share / 12 + 1e-4)
+        at = np.arange(len(KNOTS) - 1)
+        # Rows' prices rise and fall together, the more so the nearer they are.
+        rows = 0.1**2 + 0.1**2 * np.exp(-np.abs(at[:, None] - at) / 2)
+        self.mean = np.array([0.0, *guess, *[0.12] * len(at)])  # the log of a step's seconds, then the prices
+        self.prior = np.diag(np.square([0.0, *doubt, *[0.0] * len(at)]))
+        self.prior[1 + PARTS :, 1 + PARTS :] = rows
+        self.prior[1 + PARTS, 1 + PARTS] += 0.25**2  # a second row may switch kernels
+        self.spread = self.prior.copy()  # the covariance of `mean`
+        self._random = np.random.default_rng(0)
+        self.unanchored = ANCHOR  # rounds since a plain step took the time that was expected
+        self._surprise = 0.0
+        self.unsettle(10.0)
+
+    def unsettle(self, variance: float = 0.1) -> None:
+        """A plain step may take another time from now on."""
+        self.spread[0, 0] += variance
+
+    def observe(self, rows: int, work: Work, seconds: float) -> None:
+        amounts = np.concatenate([work, _spans(rows)])
+        steps = max(1 + amounts @ self.mean[1:], 0.5)
+        spread = (1 - FORGET) * self.spread + FORGET * self.prior
+        spread[0, 0] += DRIFT**2
+        slope = np.concatenate([[1.0], amounts / steps])
+        pull = spread @ slope
+        surprise = math.log(max(seconds, 1e-9) / steps) - self.mean[0]
+        variance = slope @ pull + NOISE**2
+        excess = surprise / (OUTLIER * math.sqrt(variance))
+        variance *= max(1.0, abs(excess))
+        self.mean, self.spread = self.mean + pull * (surprise / variance), spread - np.outer(pull, pull / variance)
+        if excess < -1.5 or min(excess, self._surprise) > 1:  # one slow round may be a hiccup; a fast one is news
+            self.spread = (1 - SHAKEN) * self.spread + SHAKEN * self.prior
+            self.unsettle(0.01)
+        self._surprise = excess
+        plain = rows == work.others + 1 and not work.drafts
+        self.unanchored = 0 if plain and abs(excess) < 1 else self.unanchored + 1
+
+    def draw(self, rows: int) -> Prices:
+        """Plausible prices, for passes of up to this many rows."""
+        size = len(self.mean) - 1
+        root = np.linalg.cholesky(self.spread[1:, 1:] + 1e-9 * np.eye(size))
+        drawn = self.mean[1:] + DARING * (root @ self._random.standard_normal(size))
+        counts = np.arange(rows + 1)
+        least = LEAST_ROW * np.maximum(counts - 1, 0)
+        curve = 1 + least + np.maximum.accumulate(_spans(counts) @ drawn[PARTS:] - least)
+        return Prices(curve.tolist(), Work(*np.maximum(drawn[:PARTS], 0).tolist()))

@@ -1,0 +1,206 @@
+"""Plans one reply's drafts: the drafter and the size with the most expected tokens for their cost."""
+
+import bisect
+from dataclasses import dataclass, replace
+from functools import partial
+
+from .._decode.accept import agreed
+from .._decode.draft import Budget, Draft, Method
+from .._decode.job import Job, Plan, Round
+from .calibration import Calibration
+from .costs import Prices
+from .odds import Odds
+
+MATCHES = (2, 3, 4, 6, 9, 14, 22, 32)  # match lengths at which a new kind of guess begins
+CONFIDENCES = (0.0, 0.15, 0.3, 0.45, 0.6, 0.75, 0.9, 0.98)
+TREES = (Budget(2, 5), Budget(3, 7), Budget(4, 11), Budget(5, 15))
+FIRST_CHANCE = 0.65  # of a drafter that has never been tried
+RESCUE = 0.3  # of the misses of a chain, the share that an untried tree is taken to avoid
+WATCHED = 0.15  # plain steps: guesses that cost more than this are worth a host read each, to stop in time
+HORIZON = 64  # tokens that a reply is expected to run on for, at least
+PROBE_SHARE, PROBE_MOST = 0.007, 0.05  # of all time, and of the horizon for one probe
+
+
+@dataclass
+class Load:
+    """The round so far. Sequences that have not been planned yet count as plain."""
+
+    prices: Prices
+    rows: int
+    tokens: float
+    extra: float  # all costs but the rows'
+
+    def cost(self, guesses: int = 0, extra: float = 0.0) -> float:
+        return self.prices.rows[self.rows + guesses] + self.extra + extra
+
+
+@dataclass(frozen=True)
+class Choice:
+    rate: float  # the whole round's expected tokens for a plain step's time
+    plan: Plan
+    guesses: int = 0
+    gain: float = 0.0  # expected tokens from them
+    extra: float = 0.0
+
+
+class Pilot:
+    def __init__(self, job: Job, calibration: Calibration, cap: int) -> None:
+        self.job, self.calibration, self.cap = job, calibration, cap
+        self.odds = Odds(calibration.odds)
+        methods = job.sequence.team.methods
+        self.lookup = next((method for method in methods if method.looks_up), None)
+        self.neural = next((method for method in methods if not method.looks_up), None)
+        self.mode = "greedy" if job.sampler.greedy else "coupled" if job.sampler.coupled else "sampled"
+        self.trees = self.mode != "sampled" and not job.sequence.target.no_trees
+        self.offer: Draft | None = None  # the lookup's guesses for this round, used or not
+        self.confidences: list[float] = []  # of this round's guesses, if they were watched
+        self.waiting_pays = 0.0  # what rounds have lately gained by not being queued ahead, in plain steps
+        self.hopeful = False  # whether a probe is free, because the last one was right
+        self.probe_cost = 0.0
+
+    def plan(self, load: Load, plain: bool) -> Plan:
+        """Choose, and add the choice to `load`. With `plain`, a plain step is due to be timed."""
+        job, waits = self.job, load.prices.each.waits
+        self.offer, self.confidences, most = None, [], min(self.cap, job.room())
+        if plain or not job.reply.tokens:  # nothing delays the first token
+            return Plan()
+        self.odds.round += 1
+        best, queued_rate = Choice(load.tokens / load.cost(), Plan()), load.tokens / (load.cost() - waits)
+        if self.lookup and most:
+            best = max([best, *self._lookups(self.lookup, load, most)], key=lambda choice: choice.rate)
+            self.waiting_pays += 0.05 * (min(best.rate / queued_rate - 1, 0.5) - self.waiting_pays)
+        if self.neural and most:
+            drafted = self._neural(self.neural, load, most)
+            if drafted.rate > max(best.rate, queued_rate):
+                best = drafted
+            elif not best.guesses and self._may_probe(self.neural, load):
+                best = Choice(0, Plan(self.neural, Budget(1, judge=self._note), probe=True), 1)
+        if not best.guesses:
+            return Plan(calm=self.waiting_pays <= 0)
+        load.rows, load.tokens, load.extra = load.rows + best.guesses, load.tokens + best.gain, load.extra + best.extra
+        return best.plan
+
+    def _each_guess(self, load: Load) -> float:
+        return 0.0 if self.job.sampler.greedy else load.prices.each.sampled
+
+    def _match(self, method: Method, length: int) -> tuple[str, float]:
+        """A kind of guess and its prior, as in the next two."""
+        floor = MATCHES[max(0, bisect.bisect(MATCHES, length) - 1)]
+        return f"{method.name} {self.mode} match {floor}", floor / (floor + 3.5)
+
+    def _depth(self, method: Method, level: int) -> tuple[str, float]:
+        level = min(level, 2)
+        prior = self.odds.chance(*self._depth(method, level - 1)) if level else FIRST_CHANCE
+        return f"{method.name} {self.mode} depth {level + 1}", prior
+
+    def _confidence(self, method: Method, confidence: float) -> tuple[str, float]:
+        floor = CONFIDENCES[bisect.bisect(CONFIDENCES, confidence) - 1]
+        return f"{method.name} {self.mode} confidence {floor}", 0.2 + 0.78 * floor
+
+    def _chances(self, method: Method, depth: int) -> list[float]:
+        known = [self.odds.chance(*self._depth(method, level)) for level in range(3)]
+        return (known + known[-1:] * depth)[:depth]
+
+    def _lookups(self, method: Method, load: Load, most: int) -> list[Choice]:
+        """A lookup costs nothing, so it always runs, and the choice is how much of its draft to verify."""
+        self.offer = self.job.sequence.team.propose(method, Budget(most), self.job.sampler)
+        best, reach, gain = [], 1.0, 0.0
+        for count, (_, length) in enumerate(self.offer.matches, 1):
+            reach *= self.odds.chance(*self._match(method, length))
+            if reach < 0.02:
+                break
+            gain, extra = gain + reach, count * self._each_guess(load)
+            plan = Plan(method, Budget(count), self.offer)
+            best.append(Choice((load.tokens + gain) / load.cost(count, extra), plan, count, gain, extra))
+        return best
+
+    def _horizon(self) -> int:
+        return min(self.job.reply.room, max(HORIZON, len(self.job.reply.tokens)))
+
+    def _catch_up(self, method: Method, load: Load) -> float:
+        return load.prices.each.behind * self.job.sequence.team.behind(method)
+
+    def _neural(self, method: Method, load: Load, most: int) -> Choice:
+        each, most = load.prices.each, min(most, method.deepest)
+        chances, per_token = self._chances(method, most), self._catch_up(method, load) / self._horizon()
+
+        def priced(budget: Budget, gain: float, drafting: float) -> Choice:
+            guesses = budget.nodes or budget.depth
+            extra = each.drafts + drafting + guesses * self._each_guess(load) + per_token * (1 + gain)
+            return Choice((load.tokens + gain) / load.cost(guesses, extra), Plan(method, budget), guesses, gain, extra)
+
+        choices, reach, gain = [], 1.0, 0.0
+        for depth, chance in enumerate(chances, 1):
+            reach, gain = reach * chance, gain + reach * chance
+            choices.append(priced(Budget(depth), gain, depth * each.steps))
+            if reach < 0.05:
+                break
+        for tree in TREES if self.trees and method.ranks else ():
+            if tree.depth <= most and tree.nodes <= self.cap:
+                rescue, reach, gain = self.odds.chance(self._tree(method, tree), RESCUE * chances[0]), 1.0, 0.0
+                for chance in chances[: tree.depth]:
+                    reach *= chance + (1 - chance) * rescue
+                    gain += reach
+                choices.append(priced(tree, gain, each.trees + tree.depth * each.levels))
+        best = max(choices, key=lambda choice: choice.rate)
+        if best.plan.budget.nodes or (load.cost(best.guesses, best.extra) - load.cost()) / best.guesses < WATCHED:
+            return best
+        judge = partial(self._judge, method, replace(load), best.rate, chances)
+        return replace(best, plan=Plan(method, Budget(most, judge=judge)))
+
+    def _tree(self, method: Method, tree: Budget) -> str:
+        return f"{method.name} {self.mode} tree {tree.nodes}"
+
+    def _note(self, confidence: float) -> tuple[bool, bool]:
+        self.confidences.append(confidence)
+        return True, False
+
+    def _judge(
+        self, method: Method, load: Load, rate: float, chances: list[float], confidence: float
+    ) -> tuple[bool, bool]:
+        """Whether the newest guess is worth its row, and whether more are likely to be worth theirs."""
+        self.confidences.append(confidence)
+        count, reach, row = len(self.confidences), 1.0, self._each_guess(load)
+        for seen in self.confidences:
+            reach *= self.odds.chance(*self._confidence(method, seen))
+        # The profit from stopping at this guess, and at each later one.
+        gain, profits = reach, [reach - rate * (load.cost(count, row) - load.cost(count - 1))]
+        for more, chance in enumerate(chances[count : count + 4], 1):
+            reach, gain = reach * chance, gain + reach * chance
+            extra = row + more * (row + load.prices.each.steps)
+            profits.append(gain - rate * (load.cost(count + more, extra) - load.cost(count - 1)))
+        keep = max(profits) > 0
+        return keep, keep and max(profits) > profits[0]
+
+    def _may_probe(self, method: Method, load: Load) -> bool:
+        each = load.prices.each
+        cost = load.cost(1, each.drafts + each.steps + each.waits) - load.cost() + self._catch_up(method, load)
+        self.probe_cost, calibration = cost, self.calibration
+        calibration.credit = min(calibration.credit + PROBE_SHARE, PROBE_MOST * HORIZON)
+        return self.hopeful or cost <= min(calibration.credit, PROBE_MOST * self._horizon())
+
+    def learn(self, verified: Round, tokens: list[int]) -> None:
+        """`tokens` are the round's: the guesses that stood, and one more."""
+        plan, stood = verified.plan, len(tokens) - 1
+        if self.lookup and self.offer:  # whatever was verified, the text shows how far the lookup was right
+            right = agreed([token for token, _ in self.offer.matches], tokens)
+            for level, (_, length) in enumerate(self.offer.matches[: min(right + 1, len(tokens))]):
+                self.odds.count(self._match(self.lookup, length)[0], level < right)
+        if (method := plan.method) is None or method.looks_up:
+            return
+        if plan.probe:
+            self.calibration.credit = max(0.0, self.calibration.credit - self.probe_cost)
+        self.hopeful = plan.probe and stood > 0
+        if plan.budget.nodes:
+            for level, chance in enumerate(self._chances(method, min(stood + 1, plan.budget.depth))):
+                self.odds.count(self._tree(method, plan.budget), (level < stood) - chance, 1 - chance)
+            return
+        for level in range(min(stood + 1, len(self.confidences) or plan.budget.depth)):
+            hit = float(level < stood)
+            if self.confidences:
+                kind = self._confidence(method, self.confidences[level])
+                if level < verified.guesses:
+                    self.odds.count(kind[0], hit)
+                else:  # it was dropped unseen
+                    hit = self.odds.chance(*kind)
+            self.odds.count(self._depth(method, level)[0], hit)

@@ -1,0 +1,95 @@
+"""One reply in progress, and its part in a round."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from .._model.model import Output
+from .._model.tree import Tree
+from .._text.reply import Chunk, Reply
+from .accept import pick, walk
+from .draft import Budget, Draft, Method
+from .sampling import Sampler
+from .sequence import Sequence
+
+NOTHING = Budget(0)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to draft for one round. With no method, nothing."""
+
+    method: Method | None = None
+    budget: Budget = NOTHING
+    ready: Draft | None = None  # a chain that has been drafted already, to be cut to the budget
+    calm: bool = False  # whether the next round will have no draft either
+    probe: bool = False  # whether it is expected to lose, and is made to find out
+
+
+@dataclass(frozen=True)
+class Round:
+    """One job's rows of a verify pass, on their way through the device."""
+
+    job: "Job"
+    plan: Plan
+    guesses: int
+    tree: Tree | None
+    outcome: mx.array  # the guesses, then the picks
+    hidden: dict[int, mx.array]
+    behind: int  # tokens that the drafter had to catch up on
+
+    def read(self) -> tuple[list[int], list[int]]:
+        """Wait for the device. Returns the new tokens, all guessed but the last, and the rows that picked them."""
+        values: list[int] = self.outcome.tolist()  # type: ignore[assignment]
+        guesses, picks = values[: self.guesses], values[self.guesses :]
+        path = walk(self.tree.parents if self.tree else list(range(-1, self.guesses)), guesses, picks)
+        return [picks[row] for row in path], path
+
+
+class Job:
+    def __init__(self, sequence: Sequence, sampler: Sampler, reply: Reply) -> None:
+        self.sequence, self.sampler, self.reply = sequence, sampler, reply
+        self.prompt_length = len(sequence.tokens)
+        self.chunks: list[Chunk] = []  # not yet taken by the reader
+        self.drafters: set[str] = set()  # that have drafted
+        self._behind = 0
+
+    def room(self) -> int:
+        """How deep the next draft may be."""
+        return min(self.reply.room, self.sequence.cache.room()) - 1
+
+    def propose(self, plan: Plan) -> Draft:
+        if plan.method is None:
+            return Draft.after(self.sequence.tokens)
+        if plan.ready:
+            return plan.ready.cut(plan.budget.depth)
+        self._behind = self.sequence.team.behind(plan.method)
+        return self.sequence.team.propose(plan.method, plan.budget, self.sampler)
+
+    def judge(self, plan: Plan, draft: Draft, output: Output) -> Round:
+        """Add the target's picks to the graph of the pass that verifies `draft`."""
+        start = self.sequence.cache.length - draft.tokens.size
+        outcome = mx.concatenate([draft.tokens[1:], pick(draft, output.logits, self.sampler, start)])
+        return Round(self, plan, draft.guesses, draft.tree, outcome, output.hidden, self._behind)
+
+    def commit(self, verified: Round) -> list[int]:
+        """Read a round, and keep its tokens up to an end token or a limit. Returns all of them."""
+        tokens, path = verified.read()
+        depth = max(verified.tree.depths) if verified.tree else verified.guesses
+        chunks, used = self.reply.add_round(tokens, verified.guesses, depth)
+        self.sequence.commit(verified.guesses + 1, tokens[:used], path[:used], verified.hidden)
+        self.chunks += chunks
+        if verified.plan.method and verified.guesses:
+            self.drafters.add(verified.plan.method.name)
+        if self.reply.finish_reason:
+            self.sequence.team.finish(len(self.sequence.tokens) - self.prompt_length)
+        return tokens
+
+    def take(self) -> list[Chunk]:
+        chunks, self.chunks = self.chunks, []
+        return chunks
+
+    def method(self) -> str:
+        """What drafted; if nothing did, what would have first."""
+        names = [method.name for method in self.sequence.team.methods]
+        return "+".join([name for name in names if name in self.drafters] or names[:1]) or "none"

@@ -1,0 +1,1 @@
+"""`mlxspec plan`: what fits a machine, from configs alone."""

@@ -1,0 +1,161 @@
+"""`mlxspec check`, on a model whose head is known to work, and with each fault planted in it."""
+
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import tiny
+from support import PROMPT, plain, reference
+from tiny import language
+
+import mlxspec
+from mlxspec._check.findings import same_output
+from mlxspec._heads.mtp_norms import MEANS_KEY, means
+from mlxspec._model.kv import WindowCache
+from mlxspec._model.recurrent import DeltaCache
+from mlxspec._train import fit, students
+
+PROMPTS = [word for start in (b"ab", b"hc") for word in ("-p", bytes(language.text(*start, 6)).decode())]
+NORM = "model.language_model.norm.weight"
+
+
+@pytest.fixture
+def checked(cli):
+    def run(*arguments):
+        outcome = cli("check", *arguments, "-m", 24, "--json")
+        report = json.loads(outcome.out)
+        failed = {found["name"]: found["detail"] for found in report["findings"] if found["status"] == "FAILED"}
+        assert outcome.status == bool(failed) == (not report["healthy"])
+        return failed, report
+
+    return run
+
+
+def written(folder, change=lambda tensors: {}):
+    trained = {name: x.astype(np.float32) for name, x in reference("trained").items()}
+    tiny.write("qwen3_5", folder, edit=lambda _: trained | change(trained), **language.SIZES)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    return folder
+
+
+def test_a_healthy_pairing(checked, cli, tmp_path):
+    failed, report = checked("--model", written(tmp_path), *PROMPTS)
+    found = {finding["name"]: finding["detail"] for finding in report["findings"]}
+    assert not failed and list(found) == ["tokenizers", "size ratio", "memory", "output", "acceptance", "break-even"]
+    assert found["acceptance"].startswith("100%") and found["output"].startswith("48 tokens equal")
+    assert cli("check", "--model", tmp_path, *PROMPTS, "-m", 8).out.splitlines()[-1].startswith("Healthy.")
+
+
+def swapped(tensors):
+    return {"mtp.fc.weight": np.roll(tensors["mtp.fc.weight"], 64, axis=1)}
+
+
+def reads_before_the_norm(tensors):
+    """The final norm gains random signs, which the output matrix undoes, and the head knows nothing of them."""
+    signs, weight = np.random.default_rng(0).choice([-1, 1], 64).astype(np.float32), tensors[NORM] + 1
+    return {
+        NORM: weight * signs - 1,
+        "lm_head.weight": tensors["lm_head.weight"] * signs,
+        "mtp.norm.weight": (tensors["mtp.norm.weight"] + 1) * signs - 1,
+        "mtp.fc.weight": tensors["mtp.fc.weight"] * np.r_[np.ones(64), weight / weight.mean()].astype(np.float32),
+    }
+
+
+def another_models(_):
+    return {name: x for name, x in tiny.tensors("qwen3_5", **language.SIZES).items() if name.startswith("mtp.")}
+
+
+@pytest.mark.parametrize(
+    ("plant", "name"),
+    [
+        (swapped, "concatenation order"),
+        (reads_before_the_norm, "hidden-state tap"),
+        (another_models, "wrong base model"),
+    ],
+)
+def test_a_planted_fault_is_named(checked, tmp_path, plant, name):
+    failed, _ = checked("--model", written(tmp_path, plant), *PROMPTS)
+    assert list(failed) == ["acceptance", name]
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_a_norm_shift_is_named_even_where_loading_cannot_see_it(checked, cli, tmp_path, hidden):
+    assert cli("convert", "--hf-path", written(tmp_path / "source"), "--mlx-path", tmp_path / "model").status == 0
+    path = str(tmp_path / "model/mtp.safetensors")
+    tensors, metadata = mx.load(path, return_metadata=True)
+    tensors = {name: x - ("norm" in name) for name, x in tensors.items()}
+    if hidden:
+        metadata[MEANS_KEY] = json.dumps(means({name.removeprefix("mtp."): x for name, x in tensors.items()}))
+    mx.eval(tensors)
+    mx.save_safetensors(path, tensors, metadata)
+    failed, _ = checked("--model", tmp_path / "model", *PROMPTS)
+    assert list(failed) == ["acceptance"] * hidden + ["norm shift"]
+    assert ("adding 1 to every" if hidden else "never shifted") in failed["norm shift"]
+
+
+def test_a_head_trained_one_position_off_is_named(checked, cli, speaker, ticking, tmp_path, monkeypatch):
+    states = students.MTPStudent.states
+
+    def late(self, hidden, embedded):
+        return states(self, mx.concatenate([hidden[:, :1], hidden[:, :-1]], axis=1), embedded)
+
+    monkeypatch.setattr(students.MTPStudent, "states", late)
+    monkeypatch.setattr(fit, "RATE", 0.02)
+    monkeypatch.setattr(fit, "SHALLOW", 2)
+    monkeypatch.setattr("mlxspec._train.train.ANSWERING", 0.1)
+    assert cli(*speaker, "--minutes", 4).status == 0
+    failed, _ = checked("--model", speaker[2], "-md", tmp_path / "head", *PROMPTS)
+    assert list(failed) == ["acceptance", "position offset"] and "states one position late" in failed["position offset"]
+
+    failed, _ = checked("--model", tiny.write("llama", tmp_path / "other"), "-md", tmp_path / "head")
+    assert list(failed) == ["wrong base model"]
+
+
+def test_every_kind_of_head_survives_the_trials(checked, checkpoint, tmp_path):
+    from tiny import heads
+
+    pairs = [(checkpoint("gemma4"), checkpoint("gemma4_assistant"))]
+    target = heads.write_target(tmp_path / "target")
+    pairs += [(target, heads.write(name, tmp_path / name)) for name in ("eagle3_speculators", "dflash", "medusa")]
+    for model, head in pairs:
+        assert list(checked("--model", model, "-md", head, "-p", "hello")[0]) == ["acceptance", "wrong base model"]
+
+
+def test_another_tokenizer_is_a_finding_and_a_missing_target_an_error(checked, cli, checkpoint, tmp_path):
+    drafter = tiny.write("llama", tmp_path / "drafter")
+    tokenizer = json.loads((drafter / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] |= {"a": 98, "b": 97}
+    (drafter / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert list(checked("--model", checkpoint("llama"), "-md", drafter)[0]) == ["tokenizers"]
+    cli("check", "--model", tmp_path / "none").refused("no folder")
+    cli("check", "-md", drafter).refused("--model")
+
+
+def test_a_divergence_is_a_tie_or_a_bug_by_its_margin(checkpoint, tmp_path):
+    tokens, logprobs = plain(checkpoint("llama"), count=5)
+    rival = int(np.argsort(logprobs[3])[-2])
+    runs = [(PROMPT, tokens, [*tokens[:3], rival])]
+    bug = same_output("output", mlxspec.load(checkpoint("llama"), backend="stock"), runs)
+    margin = logprobs[3][tokens[3]] - logprobs[3][rival]
+    assert bug.status == "FAILED" and f"position 3, at a logit margin of {margin:.3g}" in bug.detail
+
+    def tie(tensors):
+        tensors["lm_head.weight"][rival] = tensors["lm_head.weight"][tokens[3]]
+        return tensors
+
+    found = same_output("output", mlxspec.load(tiny.write("llama", tmp_path, edit=tie), backend="stock"), runs)
+    assert found.status == "ok" and "position 3" in found.detail and "rounding tie" in found.detail
+
+
+def test_this_machine_is_healthy(checked, backend):
+    failed, report = checked("--backend", backend)
+    assert not failed and len(report["findings"]) == 10
+
+
+def test_the_machine_check_finds_broken_rollback(checked, monkeypatch):
+    monkeypatch.setattr(DeltaCache, "trim", lambda self, rows: None)
+    monkeypatch.setattr(WindowCache, "trim", lambda self, rows: 1 / 0)
+    failed, _ = checked()
+    assert {name.partition(",")[0] for name in failed} == {"hybrid", "sliding-window"}
+    assert "this is a bug" in failed["hybrid, float32"] and "ZeroDivisionError" in failed["sliding-window, float32"]

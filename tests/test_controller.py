@@ -1,0 +1,272 @@
+"""The controller, in the real loop, on a simulated machine whose clock moves only by what each pass costs."""
+
+import json
+from functools import partial
+from types import SimpleNamespace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import PROMPT, plain
+
+import mlxspec
+from mlxspec._control.calibration import Calibration
+from mlxspec._control.controller import Controller
+from mlxspec._control.costs import Costs, Work
+from mlxspec._decode import team
+from mlxspec._decode.draft import Budget, Drafter, Method
+from mlxspec._decode.grow import unroll
+from mlxspec._decode.job import Job
+from mlxspec._decode.loop import Decoder, Policy
+from mlxspec._decode.sampling import Sampler
+from mlxspec._decode.sequence import Sequence
+from mlxspec._drafters.ngram import NGRAM
+from mlxspec._engine import Conversation
+from mlxspec._model.cache import Cache
+from mlxspec._model.model import Output
+from mlxspec._options import Options
+from mlxspec._text.reply import Reply
+
+# Reported costs of a verify pass, by its rows, in plain steps.
+CURVES = {
+    "M1": {1: 1, 3: 2.5, 64: 48},
+    "M1 round": {1: 1, 2: 1.35 + 0.346 * 2, 64: 1.35 + 0.346 * 64},
+    "M4": {1: 1, 2: 1.03, 3: 1.22, 4: 1.47, 6: 2.07, 8: 2.69, 10: 4.5, 32: 4.5, 64: 9},
+    "M5": {1: 1, 3: 1.11, 4: 1.29, 8: 2.2, 16: 3.9, 64: 8},
+}
+VOCABULARY, NOISE = 1024, 0.04
+ONE_HOT = np.eye(VOCABULARY, dtype=np.float32)
+
+
+class Machine:
+    """A target that writes a given text, and a drafter that is right where `known` says so."""
+
+    no_trees = "it is simulated"
+
+    def __init__(self, curve, step, chance, length=600, later=None, text=None, informative=False, seed=0):
+        self.rng = np.random.default_rng(seed)
+        self.curves, self.step, self.length = [curve, later or curve], step, length
+        self.text = text or self.rng.permutation(VOCABULARY).tolist() * 2
+        chances = np.resize(chance, len(self.text))
+        if informative:  # the same mean, but the drafter can tell its good guesses from its bad ones
+            chances = np.where(self.rng.random(len(chances)) < (chances - 0.1) / 0.87, 0.97, 0.1)
+        self.chances, self.known = chances, self.rng.random(len(chances)) < chances
+        self.now, self.rows, self.informative = 0.0, [], informative
+
+    def spend(self, steps):
+        self.now += 0.03 * steps * np.exp(NOISE * self.rng.standard_normal())
+
+    def make_cache(self, _):
+        return Cache([], False)
+
+    def verify(self, blocks):
+        curve, outputs = self.curves[blocks[0].cache.length > self.length // 2], []
+        self.rows.append(sum(block.tokens.size for block in blocks))
+        self.spend(np.interp(self.rows[-1], list(curve), list(curve.values())))
+        for block in blocks:
+            start, block.cache.length = block.cache.length, block.cache.length + block.tokens.size
+            outputs.append(Output(mx.array(ONE_HOT[self.text[start + 1 : block.cache.length + 1]]), {}))
+        return outputs
+
+    def run(self, policy, methods, clients=1):
+        """The simulated seconds that the replies take."""
+        jobs, started = [], self.now
+        for _ in range(clients):
+            sequence = Sequence(self, methods)
+            sequence.tokens += self.text[:1]
+            reply = Reply(SimpleNamespace(add=str, flush=str, stopped=False), set(), self.length)
+            jobs.append(Job(sequence, Sampler(Options(), VOCABULARY, sequence.tokens), reply))
+        decoder, self.rows, self.jobs = Decoder(policy), [], jobs
+        while running := [job for job in jobs if not job.reply.finish_reason]:
+            decoder.step(running)
+        assert all(job.reply.tokens == self.text[1 : self.length + 1] for job in jobs)
+        return self.now - started
+
+    @property
+    def method(self):
+        return Method("simulated", 3, partial(Guesser, self), share=0.05)
+
+    def controlled(self, methods=(), calibration=None, cap=None, clients=1):
+        controller = Controller(calibration or Calibration(0.05), cap, lambda: self.now)
+        return self.run(controller, list(methods or [self.method]), clients)
+
+    def best_fixed(self):
+        """The same seconds for the best depth, worked out without the engine."""
+
+        def seconds(depth):
+            at, total = 0, 0.0
+            while at < self.length:
+                curve, guesses = self.curves[at > self.length // 2], min(depth, self.length - at - 1) if at else 0
+                total += np.interp(guesses + 1, list(curve), list(curve.values())) + guesses * self.step
+                at += 1 + next((n for n in range(guesses) if not self.known[at + 1 + n]), guesses)
+            return 0.03 * total
+
+        return min(map(seconds, range(17)))
+
+
+class Guesser(Drafter):
+    def __init__(self, machine, tokens, cache):
+        super().__init__(tokens, cache)
+        self.machine = machine
+
+    def propose(self, budget, sampler):
+        machine, places = self.machine, iter(range(len(self.tokens), 10**6))
+
+        def step(*_):
+            at = next(places)
+            machine.spend(machine.step)
+            sure = machine.chances[at] if machine.informative else 0.6
+            guess = (machine.text[at] + (not machine.known[at])) % VOCABULARY
+            return mx.array(ONE_HOT[guess][None] * float(np.log(sure / (1 - sure) * (VOCABULARY - 1))))
+
+        return unroll(self.tokens, budget, sampler, step(), step)
+
+
+@pytest.mark.parametrize("chip", CURVES)
+@pytest.mark.parametrize(("step", "chance"), [(0.06, 0.85), (0.06, 0.6), (0.2, 0.7), (0.06, 0.02)])
+def test_within_five_percent_of_the_best_fixed_depth_from_a_cold_start(chip, step, chance):
+    machine = Machine(CURVES[chip], step, chance)
+    assert machine.best_fixed() / machine.controlled() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (CURVES["M5"], {rows: cost * (51 / 37 if rows > 1 else 1) for rows, cost in CURVES["M5"].items()}),  # heat
+        (CURVES["M5"], CURVES["M1"]),
+        (CURVES["M1"], CURVES["M5"]),
+        (CURVES["M4"], {rows: 2 * cost for rows, cost in CURVES["M4"].items()}),  # another program takes half
+    ],
+)
+@pytest.mark.parametrize("chance", [0.5, 0.8])
+def test_within_five_percent_when_the_costs_shift_mid_reply(before, after, chance):
+    machine = Machine(before, 0.06, chance, length=800, later=after)
+    assert machine.best_fixed() / machine.controlled() > 0.95
+
+
+def test_a_useless_drafter_is_probed_cheaply_and_used_once_it_is_right():
+    machine = Machine(CURVES["M5"], 0.1, [0.0] * 400 + [0.95] * 400, length=800)
+    machine.controlled()
+    assert 2 <= sum(rows > 1 for rows in machine.rows[50:390]) <= 20
+    assert len(machine.rows) < 400 + 400 / 2
+
+
+def test_the_drafters_confidence_beats_every_fixed_depth():
+    machine = Machine(CURVES["M4"], 0.2, 0.7, informative=True)
+    assert machine.best_fixed() / machine.controlled() > 1.03
+
+
+def test_lookup_and_a_drafter_work_together():
+    fresh = np.random.default_rng(1).permutation(VOCABULARY).tolist()
+    machine = Machine(CURVES["M5"], 0.1, 0.7, text=fresh[:200] + fresh[:200] + fresh[200:])
+    together = machine.controlled([machine.method, NGRAM])
+    assert machine.jobs[0].method() == "simulated+ngram"
+    assert together < 0.9 * min(machine.controlled([machine.method]), machine.controlled([NGRAM]))
+
+
+def test_passes_are_queued_ahead_while_nothing_drafts():
+    machine, waits = Machine(CURVES["M5"], 0.1, 0.0, length=600), []
+
+    class Watched(Controller):
+        def learn(self, rounds, tokens, queued, ahead):
+            waits.append(not queued)
+            super().learn(rounds, tokens, queued, ahead)
+
+    machine.run(Watched(Calibration(0.05), clock=lambda: machine.now), [machine.method, NGRAM])
+    assert sum(waits) < 0.15 * len(waits)
+
+
+@pytest.mark.parametrize("cap", [1, 3])
+def test_the_cap_holds(cap):
+    machine = Machine(CURVES["M5"], 0.01, 1.0, length=100, text=[1, 2, 3, 4, 5] * 40)
+    machine.controlled([machine.method, NGRAM], cap=cap)
+    assert max(machine.rows) == cap + 1
+
+
+def test_drafts_shorten_as_the_batch_grows():
+    machine, depths = Machine(CURVES["M5"], 0.05, 0.75, length=200), []
+    calibration = Calibration(0.05)
+    for clients in (1, 4, 8):
+        seconds = machine.controlled(calibration=calibration, clients=clients)
+        depths.append(machine.jobs[0].reply.drafted / machine.jobs[0].reply.rounds)
+        assert seconds < 1.05 * machine.run(Policy(None, Budget(0)), [], clients)
+    assert depths[0] > 2 * depths[-1]
+
+
+@given(st.lists(st.tuples(st.integers(1, 64), st.integers(0, 8), st.floats(0, 1e4)), max_size=40))
+def test_no_timings_make_the_prices_absurd(rounds):
+    costs = Costs(0.1)
+    for rows, steps, seconds in rounds:
+        costs.observe(rows, Work(waits=1, drafts=steps > 0, steps=steps), seconds)
+    prices = costs.draw(64)
+    assert prices.rows[1] == 1 and (np.diff(prices.rows[1:]) > 0).all() and min(prices.each) >= 0
+
+
+def test_what_was_learned_is_kept_between_runs():
+    machine, first = Machine(CURVES["M1"], 0.2, 0.3, length=40), Calibration(0.05, "a model")
+    machine.controlled(calibration=first)
+    assert sum(machine.rows) > 40
+    again, other = Calibration(0.05, "a model"), Calibration(0.05, "another")
+    assert again.odds == first.odds != other.odds and again.costs.mean[1:].tolist() == first.costs.mean[1:].tolist()
+
+
+DAMAGE = [b"", b"\xff\x00", b"[]", b'{"version": "1"}', b"[" * 100_000]
+DAMAGE += [{"prices": [1]}, {"credit": float("nan")}, {"odds": {"a": 1}}, {"odds": {"a": [1, -3]}}, {"odds": []}]
+DAMAGE += [{"covariance": (-np.eye(21)).tolist()}]
+
+
+@pytest.mark.parametrize("damage", DAMAGE, ids=range(len(DAMAGE)))
+def test_a_damaged_calibration_is_rebuilt(checkpoint, calibrations, notices, damage):
+    folder = checkpoint("llama")
+    expected = mlxspec.load(folder).generate(PROMPT, max_tokens=8).tokens
+    (path,) = calibrations.iterdir()
+    whole = json.loads(path.read_text())
+    path.write_bytes(damage if isinstance(damage, bytes) else json.dumps(whole | damage).encode())
+    for _ in range(2):
+        assert mlxspec.load(folder).generate(PROMPT, max_tokens=8).tokens == expected
+    assert notices.text.count("will be rebuilt") == 1 and json.loads(path.read_text()).keys() == whole.keys()
+
+
+def test_a_newer_calibration_is_left_alone_and_an_unwritable_one_is_named(checkpoint, calibrations, notices):
+    mlxspec.load(checkpoint("llama")).generate(PROMPT, max_tokens=4)
+    (path,) = calibrations.iterdir()
+    path.write_text('{"version": 2}')
+    mlxspec.load(checkpoint("llama")).generate(PROMPT, max_tokens=4)
+    assert path.read_text() == '{"version": 2}' and "newer mlxspec" in notices.text
+    path.unlink(), calibrations.rmdir(), calibrations.touch()
+    assert len(mlxspec.load(checkpoint("llama")).generate(PROMPT, max_tokens=4).tokens) == 4
+    assert "Cannot keep the calibration" in notices.text
+
+
+@pytest.mark.parametrize(("name", "drafter"), [("qwen3_5", None), ("llama", "llama"), ("gemma4", "gemma4_assistant")])
+@pytest.mark.parametrize("store", [4, 256])
+def test_an_idle_drafter_catches_up_to_the_same_drafts(checkpoint, monkeypatch, name, drafter, store):
+    monkeypatch.setattr(team, "STORE", store)
+    engine = mlxspec.load(checkpoint(name), draft_model=drafter and checkpoint(drafter), backend="stock")
+
+    def draft_after(conversation, prompt, tokens):
+        list(conversation.stream(prompt))
+        sequence = conversation.sequence
+        assert sequence.tokens == tokens and max(sequence.team._waiting.values()) < store
+        draft = sequence.team.propose(sequence.methods[0], Budget(3), Sampler(Options(), 256, tokens))
+        return np.array(draft.scores)
+
+    tokens = PROMPT + plain(checkpoint(name), count=14)[0]
+    idle = Conversation(engine, max_tokens=len(tokens) - len(PROMPT))
+    idle.policy = Policy(None, Budget(0))
+    fresh = draft_after(Conversation(engine, max_tokens=1), tokens[:-1], tokens)
+    np.testing.assert_allclose(draft_after(idle, PROMPT, tokens), fresh, atol=2e-3)
+
+
+def test_a_draft_model_does_nothing_before_the_first_token(checkpoint):
+    conversation = Conversation(mlxspec.load(checkpoint("llama"), draft_model=checkpoint("llama")))
+    next(conversation.stream(PROMPT))
+    assert conversation.sequence.team.drafters["draft-model"].cache.length == 0
+
+
+def test_the_cap_and_a_fixed_depth_must_agree(checkpoint, cli):
+    command = ["generate", "--model", checkpoint("llama"), "-m", 8, "--json", "--max-draft-tokens"]
+    cli(*command, 2, "--num-draft-tokens", 3).refused("more than --max-draft-tokens")
+    assert cli(*command, 0).json()["method"] == "none"
