@@ -1,6 +1,5 @@
-"""Times mlxspec, stock mlx-lm and llama.cpp in turn on one machine, and prints Markdown tables.
+"""Plain decoding, prefill, verify cost and memory, beside stock mlx-lm and llama.cpp. It prints Markdown tables.
 
-It also checks that every drafter gives plain decoding's tokens, greedy and with a seed, and exits 1 if not.
 Finished runs are kept in --log, so an interrupted benchmark goes on where it stopped. See docs/benchmarks.md.
 """
 
@@ -26,7 +25,6 @@ from mlxspec import _machine
 
 WORKLOADS = [json.loads(line) for line in Path(__file__).with_name("workloads.jsonl").read_text().splitlines()]
 TOKENS, PROMPT = 128, list(range(1000, 1128))
-SETTINGS = [("ngram", 4), ("ngram", 7), ("ngram", 15), ("draft-model", 3), ("draft-model", 5)]
 MEMORY_PROMPT = 2000
 
 
@@ -98,11 +96,12 @@ def verify_cost(engine: mlxspec.Engine) -> dict[str, float]:
 MEMORY_PROBE = """
 import json, re, resource, sys, pathlib, mlxspec
 from mlxspec._engine import Conversation
-talk = Conversation(mlxspec.load(sys.argv[1], draft_model=sys.argv[2]), max_tokens=32)
+talk = Conversation(mlxspec.load(sys.argv[1], draft_model=sys.argv[2]), max_tokens=32, num_draft_tokens=3)
 list(talk.stream(list(range(1000, 1000 + int(sys.argv[3])))))
 state = talk.sequence
-weights = state.target.weight_bytes + state.drafter.model.weight_bytes
-caches = sum(x.nbytes for x in state.cache.arrays() + state.drafter.cache.arrays())
+drafter = state.team.drafters["draft-model"]
+weights = state.target.weight_bytes + drafter.model.weight_bytes
+caches = sum(x.nbytes for x in state.cache.arrays() + drafter.cache.arrays())
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 if sys.platform == "linux":  # where that figure starts from the parent's
     peak = 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
@@ -136,34 +135,6 @@ def report_engines(log: Log, engine: mlxspec.Engine, args: argparse.Namespace) -
     table(["Tokens verified", *costs], ["Cost in plain steps", *(f"{cost:.2f}" for cost in costs.values())])
 
 
-def report_speculation(log: Log, engine: mlxspec.Engine) -> int:
-    """Returns how many replies differ from plain decoding's."""
-    ratios: dict[str, dict[tuple[str, int], list[float]]] = defaultdict(lambda: defaultdict(list))
-    same = []
-    for number, work in enumerate(WORKLOADS):
-        run = partial(reply, engine, work["prompt"])
-        plain = log.run(f"{number} plain", partial(run, method="none"))
-        for method, depth in SETTINGS:
-            result = log.run(f"{number} {method} {depth}", partial(run, method=method, num_draft_tokens=depth))
-            ratios[work["category"]][method, depth].append(result["generation_tps"] / plain["generation_tps"])
-            same.append(result["tokens"] == plain["tokens"])
-    rows = []
-    for category, found in ratios.items():
-        means = {setting: statistics.geometric_mean(values) for setting, values in found.items()}
-        best = max(means.values())
-        rows.append([category, *(f"**{x:.2f}**" if x == best else f"{x:.2f}" for x in means.values())])
-    table(["Speedup over plain", *(f"`{method}` {depth}" for method, depth in SETTINGS)], *rows)
-
-    for number, work in enumerate(WORKLOADS):
-        run = partial(reply, engine, work["prompt"], temp=0.8, seed=1)
-        plain, *others = (
-            log.run(f"{number} seeded {m}", partial(run, method=m)) for m in ("none", "ngram", "draft-model")
-        )
-        same += [result["tokens"] == plain["tokens"] for result in others]
-    print(f"{sum(same)} of {len(same)} speculative replies equal plain decoding's, greedy and seeded.\n")
-    return len(same) - sum(same)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
@@ -186,7 +157,6 @@ def main() -> None:
         for n, (peak, weights, caches) in sizes.items()
     ]
     table(["Prompt tokens", "Peak resident, MB", "Weights", "Caches", "The rest"], *rows)
-    sys.exit(1 if report_speculation(log, engine) else 0)
 
 
 if __name__ == "__main__":

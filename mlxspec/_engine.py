@@ -3,9 +3,10 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import closing
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import mlx.core as mx
@@ -13,12 +14,14 @@ import mlx.core as mx
 from ._checkpoint.language_model import LanguageModel
 from ._control.calibration import Calibration
 from ._control.controller import Controller
-from ._decode.accept import agreed
 from ._decode.draft import Budget, Method
 from ._decode.job import Job
 from ._decode.loop import Decoder, Policy
+from ._decode.prompt_cache import PromptCache
+from ._decode.ranks import SharedJob, share
 from ._decode.sampling import Sampler
 from ._decode.sequence import Sequence
+from ._decode.steering import Steering
 from ._errors import MlxspecError
 from ._machine import wired_memory
 from ._model.cache import KVQuantization
@@ -26,7 +29,7 @@ from ._model.model import Model
 from ._options import Options
 from ._progress import Progress
 from ._text import vocabulary
-from ._text.prompt import Prompt, encode
+from ._text.prompt import Prompt, boundaries, encode
 from ._text.reply import Chunk, Reply, Result
 from ._text.stream import TextStream
 
@@ -88,41 +91,59 @@ class Engine:
             quantization = KVQuantization(options.kv_bits, options.kv_group_size, options.quantized_kv_start)
         return Sequence(self._target, self._team(options), quantization)
 
+    def _request(self, prompt: Prompt, options: Options) -> "Request":
+        """It does no MLX work, so any thread may call it."""
+        tokenizer, target = self._tokenizer, self._target
+        tokens = encode(prompt, tokenizer, options, target.vocab_size, target.context_length)
+        if self._source.ranks:
+            tokens = share(tokens, self._source.ranks)
+        room = target.context_length - len(tokens)
+        ends = vocabulary.end_tokens(tokenizer, options.extra_eos_token, target.vocab_size)
+        text = TextStream(tokenizer, self._known_ids, options.stop)
+        return Request(tokens, options, Reply(text, ends, min(room, options.max_tokens or room)))
+
+    def _job(self, request: "Request", sequence: Sequence) -> Job:
+        """`sequence` must have read the prompt."""
+        sampler = Sampler(request.options, self._target.vocab_size, sequence.tokens, request.steering)
+        if self._source.ranks:
+            return SharedJob(sequence, sampler, request.reply, self._source.ranks)
+        return Job(sequence, sampler, request.reply)
+
+
+@dataclass
+class Request:
+    prompt: list[int]
+    options: Options
+    reply: Reply
+    steering: Steering | None = None
+    marks: Collection[int] = ()  # lengths that a later prompt is likely to share, and one token more
+
 
 class Conversation:
     """Replies with one set of options, each reusing whatever the cache shares with its prompt."""
 
     def __init__(self, engine: Engine, **changes: Any) -> None:
-        options = engine._defaults.updated(changes)
-        self.engine, self.options = engine, options
-        self.policy, self.sequence = engine._policy(options), engine._sequence(options)
-        self.end_tokens = vocabulary.end_tokens(engine._tokenizer, options.extra_eos_token, engine._target.vocab_size)
+        self.engine, self.options = engine, engine._defaults.updated(changes)
+        self.policy, self.sequence = engine._policy(self.options), engine._sequence(self.options)
+        self.cache = PromptCache(partial(engine._sequence, self.options), most=1)
 
     def stream(
         self, prompt: Prompt, progress: Progress = lambda done, total: None, goes_on: bool = False
     ) -> Generator[Chunk, None, None]:
-        engine, options, target = self.engine, self.options, self.engine._target
-        tokens = encode(prompt, engine._tokenizer, options, target.vocab_size, target.context_length)
-        room = target.context_length - len(tokens)
-        text = TextStream(engine._tokenizer, engine._known_ids, options.stop)
-        reply = self.reply = Reply(text, self.end_tokens, min(room, options.max_tokens or room))
-        return _on_one_thread(self._run(tokens, reply, progress, self._settled(prompt, tokens) if goes_on else 0))
+        request = self.engine._request(prompt, self.options)
+        if goes_on:
+            request.marks = boundaries(prompt, request.prompt, self.engine._tokenizer, self.options)
+        self.reply = request.reply
+        return _on_one_thread(self._run(request, progress))
 
-    def _settled(self, messages: Prompt, tokens: list[int]) -> int:
-        """How many of the tokens the next turn will repeat, less one. Templates rewrite the rest, or drop it."""
-        settings = {**(self.options.chat_template_config or {}), "add_generation_prompt": False}
-        options, target = self.options.updated({"chat_template_config": settings}), self.engine._target
-        history = encode(messages, self.engine._tokenizer, options, target.vocab_size, target.context_length)
-        return max(0, agreed(history, tokens) - 1)
-
-    def _run(self, prompt: list[int], reply: Reply, progress: Progress, mark: int) -> Generator[Chunk, None, None]:
-        sequence, started = self.sequence, time.perf_counter()
+    def _run(self, request: Request, progress: Progress) -> Generator[Chunk, None, None]:
+        prompt, reply, started = request.prompt, request.reply, time.perf_counter()
+        sequence = self.sequence = self.cache.take(prompt)
         try:
             with wired_memory():
-                cached = sequence.resume(prompt)
-                sequence.prefill(prompt, self.options.prefill_step_size, progress, mark)
-                job = Job(sequence, Sampler(self.options, sequence.target.vocab_size, sequence.tokens), reply)
-                decoder = Decoder(self.policy)
+                cached = sequence.cache.length
+                sequence.prefill(prompt, self.options.prefill_step_size, progress, request.marks)
+                job, decoder = self.engine._job(request, sequence), Decoder(self.policy)
                 while not reply.finish_reason:
                     decoder.step([job])
                     yield from job.take()
@@ -131,6 +152,8 @@ class Conversation:
         except BaseException:  # anywhere else they may not
             sequence.reset()
             raise
+        finally:
+            self.cache.put(sequence)
         assert reply.finish_reason is not None
         result = Result(
             text="".join(reply.pieces),

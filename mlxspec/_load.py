@@ -82,6 +82,8 @@ def with_drafter(engine: Engine, draft_model: Any, wishes: Wishes) -> Engine:
 
 
 def _open_target(model: Any, tokenizer: Any, adapter_path: Any, trust_remote_code: bool) -> LanguageModel:
+    if isinstance(model, LanguageModel):
+        return model
     if not isinstance(model, str | os.PathLike):
         if adapter_path is not None:
             raise MlxspecError("adapter_path needs a folder or a Hub id. Give it to mlx_lm.load instead.")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tiny
 from support import PROMPT, plain, reference
-from tiny import language
+from tiny import heads, language
 
 import mlxspec
 from mlxspec._check.findings import same_output
@@ -113,10 +113,8 @@ def test_a_head_trained_one_position_off_is_named(checked, cli, speaker, ticking
 
 
 def test_every_kind_of_head_survives_the_trials(checked, checkpoint, tmp_path):
-    from tiny import heads
-
     pairs = [(checkpoint("gemma4"), checkpoint("gemma4_assistant"))]
-    target = heads.write_target(tmp_path / "target")
+    target = checkpoint("qwen3", **heads.TARGET)
     pairs += [(target, heads.write(name, tmp_path / name)) for name in ("eagle3_speculators", "dflash", "medusa")]
     for model, head in pairs:
         assert list(checked("--model", model, "-md", head, "-p", "hello")[0]) == ["acceptance", "wrong base model"]

@@ -125,10 +125,11 @@ def test_the_heads_cache_is_filled_during_prefill(checkpoint, step):
 def test_pitfall_20_the_pending_graph_and_memory_stay_flat(checkpoint, tmp_path, method):
     engine = mlxspec.load(checkpoint("qwen3_5"), method=method, num_draft_tokens=1)
     conversation = Conversation(engine, max_tokens=5001 if method == "none" else 1001)
-    conversation.end_tokens.clear()
-    stream, sequence, samples = conversation.stream(PROMPT), conversation.sequence, []
+    stream, samples = conversation.stream(PROMPT), []
+    conversation.reply.end_tokens.clear()
     for _ in range(4):
         assert len(list(itertools.islice(stream, conversation.options.max_tokens // 4))) >= 250
+        sequence = conversation.sequence
         caches = sequence.cache.arrays()
         for drafter in sequence.team.drafters.values():
             caches += [drafter.caches[0].keys, drafter.caches[0].values]

@@ -24,9 +24,10 @@ def by_bits(report):
     return {row["bits"]: row for row in report["quantizations"]}
 
 
-def measured_gb(model, tokens, *flags):
+def measured_gb(model, tokens):
     """The peak of a process of its own that reads a prompt and fills this context."""
-    code = "import mlxspec, sys; print(mlxspec.load(sys.argv[1]).generate([7, 8] * int(sys.argv[2]), max_tokens=16).peak_memory)"
+    code = "import mlxspec, sys; engine = mlxspec.load(sys.argv[1]); "
+    code += "print(engine.generate([7, 8] * int(sys.argv[2]), max_tokens=16).peak_memory)"
     command = [sys.executable, "-c", code, str(model), str(tokens // 2 - 8)]
     return float(subprocess.run(command, capture_output=True, check=True).stdout)
 

@@ -54,8 +54,7 @@ def bench(settings: dict[str, Any], sweep: Sweep, log: Path | None, progress: Pr
     timed = [arms.plain(engine), *[arms.plain(engine, arms.CONTROL)] * sweep.control]
     timed += arms.ours(loaded, sweep.methods, sweep.depths)
     identities = [[method.identity for method in each._methods] for each in loaded.values()]
-    machine = _machine.describe()
-    results = runs.Log(log, [machine, settings, engine._target.signature, identities, sweep.prompts])
+    results = runs.Log(log, [_machine.describe(), settings, engine._target.signature, identities, sweep.prompts])
     stock = sweep.mlx_lm and peers.mlx_lm(engine, settings.get("adapter_path"), bool(settings.get("trust_remote_code")))
     notes += [stock] if isinstance(stock, str) else []
     timed += [peer for peer in (stock, sweep.llama_cpp) if isinstance(peer, arms.Arm)]
@@ -70,21 +69,36 @@ def bench(settings: dict[str, Any], sweep: Sweep, log: Path | None, progress: Pr
     if complete and log is None:
         results.path.unlink()
 
-    rows, totals = summarise(finished, [arm.name for arm in timed], settings.get("seed") is not None)
+    drafters = [name for name in (settings.get("draft_model"), *sweep.other_drafters) if name]
+    about = settings | {"draft_models": drafters, "repeats": sweep.repeats}
+    found = report(engine, about, tasks, finished, [arm.name for arm in timed], notes)
+    return found | {"complete": complete, "published": sweep.published}
+
+
+def report(
+    engine: Engine,
+    settings: dict[str, Any],
+    tasks: list[suite.Task],
+    finished: list[arms.Run],
+    names: list[str],
+    notes: list[str],
+) -> Report:
+    rows, totals = summarise(finished, names, settings.get("seed") is not None)
     if any(row["identical"] is False and row["memory_gb"] for row in totals):
-        notes.append("Some replies differ from plain decoding's. `mlxspec check` tells a rounding tie from a fault.")
+        notes = [
+            *notes,
+            "Some replies differ from plain decoding's. `mlxspec check` tells a rounding tie from a fault.",
+        ]
     texts = {run["prompt"]: run["text"] for run in reversed(finished) if run["arm"] == arms.PLAIN}
     shown = {task.number: task for task in tasks if task.number in texts}
-    drafters = [name for name in (settings.get("draft_model"), *sweep.other_drafters) if name]
-    about = {"draft_models": drafters, "backend": engine._target.backend.name, "repeats": sweep.repeats}
     return {
         "version": VERSION,
-        "complete": complete,
-        "machine": machine,
-        "settings": settings | about,
+        "complete": True,
+        "machine": _machine.describe(),
+        "settings": settings | {"backend": engine._target.backend.name},
         "notes": notes,
         "totals": totals,
         "rows": rows,
-        "published": sweep.published,
+        "published": [],
         "replies": [{"category": t.category, "prompt": t.text, "text": texts[n]} for n, t in shown.items()],
     }

@@ -60,7 +60,7 @@ def _parsed(line: bytes) -> dict[str, Any]:
 
 def schedule(arms: list[Arm], tasks: list[Task], temps: list[float], repeats: int) -> list[tuple[Any, Arm, Task]]:
     """A prompt's arms run back to back, in an order that changes, so that drift favours none."""
-    order, planned = random.Random(0), []
+    order, planned = random.Random(tasks[0].number), []
     for repeat in range(repeats):
         for temp in temps:
             for task in tasks:

@@ -10,7 +10,7 @@ from .. import _catalogue, _machine
 from .._bench import suite
 from .._decode.draft import Method
 from .._drafters.sources import LARGEST_SHARE, Wishes
-from .._engine import Conversation, Engine
+from .._engine import Engine
 from .._errors import MlxspecError
 from .._load import load, with_drafter
 from .._pairing import lost_head
@@ -20,14 +20,15 @@ from .findings import Finding, same_output
 
 CATEGORIES = ("chat", "code", "math", "json")
 DEPTH = 3
-VERY_LOW = 0.25  # of first guesses
-RESTORED = 0.15  # what a change must add to that
+LOW, VERY_LOW = 0.5, 0.25  # shares of first guesses: below these, faults are looked for, and a drafter fails
+RESTORED = 0.3  # what undoing a fault must add
 
 
 def check(settings: dict[str, Any], given: list[str]) -> Iterator[Finding]:
     """`settings` are `load`'s keywords. A target that cannot be loaded is an error; a drafter is a finding."""
     draft_model, nodes, wishes = settings["draft_model"], settings["tree_nodes"], Wishes.among(settings)
-    engine = load(**settings | {"method": "none", "draft_model": None, "draft_vocab": None, "tree_nodes": 0})
+    alone: dict[str, Any] = {"method": "none", "draft_model": None, "draft_vocab": None, "tree_nodes": 0}
+    engine = load(**settings | alone)
     prompts: list[Prompt] = [*given] or list(dict(reversed(suite.read(None, list(CATEGORIES)))).values())
     tokens = [task.tokens for task in suite.tasks(engine, [("", prompt) for prompt in prompts], [0])]
     try:
@@ -59,9 +60,10 @@ def check(settings: dict[str, Any], given: list[str]) -> Iterator[Finding]:
         return
     acceptance = stood / tried
     detail = f"{acceptance:.0%} of {tried} first guesses stood"
-    if acceptance < VERY_LOW:
+    fault = _fault(engine, method, tokens[:2]) if acceptance < LOW and method.name != "draft-model" else None
+    if fault or acceptance < VERY_LOW:
         yield Finding("acceptance", "FAILED", f"{detail}, which is too few for a healthy drafter.")
-        yield _diagnosis(engine, method, tokens[:2], str(draft_model))
+        yield fault or _wrong_base(method, str(draft_model))
         return
     yield Finding("acceptance", "ok", f"{detail}.")
     if costs:
@@ -99,20 +101,20 @@ def _memory() -> Finding:
     return Finding("memory", "warning", f"{detail} Longer prompts will not fit: see `mlxspec plan`.")
 
 
-def _diagnosis(engine: Engine, method: Method, prompts: list[list[int]], name: str) -> Finding:
+def _fault(engine: Engine, method: Method, prompts: list[list[int]]) -> Finding | None:
     def acceptance(tried: Method) -> float:
         variant = Engine(engine._target, engine._source, [tried], engine._defaults)
-        results = [list(Conversation(variant, num_draft_tokens=1).stream(prompt))[-1].result for prompt in prompts]
-        return sum(r.accepted for r in results if r) / max(1, sum(r.drafted for r in results if r))
+        results = [variant.generate(prompt, num_draft_tokens=1) for prompt in prompts]
+        return sum(r.accepted for r in results) / max(1, sum(r.drafted for r in results))
 
-    if method.name != "draft-model":
-        before = acceptance(method)
-        after, best = max(
-            ((acceptance(t.method), t) for t in faults.trials(method, engine._target)), key=lambda x: x[0]
-        )
-        if after > max(VERY_LOW, before + RESTORED):
-            detail = f"Acceptance goes from {before:.0%} to {after:.0%} on {best.change}. {best.remedy}"
-            return Finding(best.cause, "FAILED", detail)
+    before = acceptance(method)
+    trials = ((acceptance(trial.method), trial) for trial in faults.trials(method, engine._target))
+    after, best = max(trials, key=lambda pair: pair[0])
+    detail = f"Acceptance goes from {before:.0%} to {after:.0%} on {best.change}. {best.remedy}"
+    return Finding(best.cause, "FAILED", detail) if after > before + RESTORED else None
+
+
+def _wrong_base(method: Method, name: str) -> Finding:
     owners = [entry["id"] for entry in _catalogue.entries() if any(d["id"] == name for d in entry["drafters"])]
     detail = "No change to its wiring restores acceptance, so it" if method.name != "draft-model" else "It"
     detail += " was probably made for another model, or for the base of this fine-tune"

@@ -22,6 +22,7 @@ class LanguageModel:
     config: Config
     network: nn.Module  # ours to change
     tokenizer: Any
+    ranks: Any = None  # the distributed group, if `network` is one shard
 
 
 def read_config(folder: Path, name: str) -> Config:

@@ -10,7 +10,7 @@ import typer
 
 from .. import __version__
 from .._errors import MlxspecError, brief, log
-from . import bench, chat, check, convert, flags, generate, plan, terminal, train
+from . import bench, chat, check, convert, flags, generate, plan, serve, terminal, train
 
 app = typer.Typer(
     add_completion=False,
@@ -21,6 +21,7 @@ app = typer.Typer(
 for command in (
     generate.generate,
     chat.chat,
+    serve.serve,
     convert.convert,
     convert.add_head,
     plan.plan,

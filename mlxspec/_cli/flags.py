@@ -49,7 +49,7 @@ REPLY = _flags(
     ("max_tokens", int | None, "Longest reply. By default it runs to its end or the context limit.", "-m"),
     ("stop", list[str] | None, "End the reply before this text. Repeatable."),
     ("extra_eos_token", list[str] | None, "More tokens that end the reply."),
-    ("chat_template_config", str | None, "JSON object of settings for the chat template."),
+    ("chat_template_config", str | None, "JSON object of settings for the chat template.", "--chat-template-args"),
 ) + _flags(
     "Sampling",
     ("temp", float, "Temperature; 0 is greedy."),

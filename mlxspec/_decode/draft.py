@@ -53,6 +53,8 @@ class Drafter(ABC):
     target's `cache` holds all of those tokens but the last.
     """
 
+    state: tuple[str, ...] = ()  # the attributes that a copy of the sequence needs, and cannot make from its tokens
+
     def __init__(self, tokens: list[int], cache: Cache) -> None:
         self.tokens, self.target_cache = tokens, cache
 

@@ -7,6 +7,7 @@ import mlx.core as mx
 from .._model.model import Output
 from .._model.tree import Tree
 from .._text.reply import Chunk, Reply
+from . import steering
 from .accept import pick, walk
 from .draft import Budget, Draft, Method
 from .sampling import Sampler
@@ -36,6 +37,7 @@ class Round:
     tree: Tree | None
     outcome: mx.array  # the guesses, then the picks
     hidden: dict[int, mx.array]
+    logits: mx.array | None  # kept only for logprobs
     behind: int  # tokens that the drafter had to catch up on
 
     def read(self) -> tuple[list[int], list[int]]:
@@ -52,6 +54,7 @@ class Job:
         self.prompt_length = len(sequence.tokens)
         self.chunks: list[Chunk] = []  # not yet taken by the reader
         self.drafters: set[str] = set()  # that have drafted
+        self.pipelined = sampler.steering.grammar is None  # whether a pass may be queued before the last is read
         self._behind = 0
 
     def room(self) -> int:
@@ -69,8 +72,12 @@ class Job:
     def judge(self, plan: Plan, draft: Draft, output: Output) -> Round:
         """Add the target's picks to the graph of the pass that verifies `draft`."""
         start = self.sequence.cache.length - draft.tokens.size
-        outcome = mx.concatenate([draft.tokens[1:], pick(draft, output.logits, self.sampler, start)])
-        return Round(self, plan, draft.guesses, draft.tree, outcome, output.hidden, self._behind)
+        logits, wishes = output.logits, self.sampler.steering
+        if wishes.grammar:
+            logits = steering.constrained(logits, draft.tokens, draft.tree, wishes.grammar)
+        outcome = mx.concatenate([draft.tokens[1:], pick(draft, logits, self.sampler, start)])
+        raw = None if wishes.logprobs is None else output.logits
+        return Round(self, plan, draft.guesses, draft.tree, outcome, output.hidden, raw, self._behind)
 
     def commit(self, verified: Round) -> list[int]:
         """Read a round, and keep its tokens up to an end token or a limit. Returns all of them."""
@@ -79,11 +86,21 @@ class Job:
         chunks, used = self.reply.add_round(tokens, verified.guesses, depth)
         self.sequence.commit(verified.guesses + 1, tokens[:used], path[:used], verified.hidden)
         self.chunks += chunks
+        wishes = self.sampler.steering
+        if verified.logits is not None and (count := len(chunks)):
+            rows = verified.logits[mx.array(path[:count])]
+            self.reply.logprobs += steering.logprobs(rows, tokens[:count], wishes.logprobs or 0)
+        if wishes.grammar:
+            wishes.grammar.advance(tokens[: len(chunks)])
         if verified.plan.method and verified.guesses:
             self.drafters.add(verified.plan.method.name)
         if self.reply.finish_reason:
             self.sequence.team.finish(len(self.sequence.tokens) - self.prompt_length)
         return tokens
+
+    def can_queue(self, plan: Plan) -> bool:
+        """Whether the round after this one is sure to be plain."""
+        return plan.calm and self.pipelined and self.reply.room > 1
 
     def take(self) -> list[Chunk]:
         chunks, self.chunks = self.chunks, []

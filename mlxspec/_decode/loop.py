@@ -26,7 +26,7 @@ class Decoder:
         rounds = queued or verify(jobs, plans, [job.propose(plan) for job, plan in zip(jobs, plans, strict=True)])
 
         # With no draft to make, the next pass needs nothing from the host: queue it before reading this one.
-        calm = not joined and all(plan.calm and job.reply.room > 1 for job, plan in zip(jobs, plans, strict=True))
+        calm = not joined and all(map(Job.can_queue, jobs, plans))
         self.ahead = verify(jobs, plans, [Draft(verified.outcome) for verified in rounds]) if calm else []
 
         tokens = [verified.job.commit(verified) for verified in rounds]  # a chain's one host read
@@ -40,7 +40,7 @@ def verify(jobs: list[Job], plans: list[Plan], drafts: list[Draft]) -> list[Roun
     """Queue one target pass over every job's block."""
     blocks = [Block(draft.tokens, job.sequence.cache, draft.tree) for job, draft in zip(jobs, drafts, strict=True)]
     outputs = jobs[0].sequence.target.verify(blocks)
-    rounds = list(map(Job.judge, jobs, plans, drafts, outputs))
+    rounds = [job.judge(plans[at], drafts[at], outputs[at]) for at, job in enumerate(jobs)]
     mx.async_eval([verified.outcome for verified in rounds])
     return rounds
 

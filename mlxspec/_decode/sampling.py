@@ -6,7 +6,7 @@ distribution that it was drawn from.
 
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -14,15 +14,19 @@ from mlx_lm.sample_utils import apply_top_p
 
 from .._model.tree import Tree
 from .._options import Options
+from .steering import Steering
 
 PENALTY_WINDOW = 20  # tokens, as in mlx-lm
 COLDEST = 1e-6  # below this temperature sampling is greedy; dividing by it could overflow
+
+Paths = Sequence[Sequence[int]]  # for each row, the places in its block of the tokens that lead to it
 
 
 class Sampler:
     """One reply's sampling. `history` is the sequence's own list of tokens, which grows as it does."""
 
-    def __init__(self, options: Options, vocab_size: int, history: list[int]) -> None:
+    def __init__(self, options: Options, vocab_size: int, history: list[int], steering: Steering | None = None) -> None:
+        self.steering, self.prompt_length = steering or Steering(), len(history)
         self.options, self.vocab_size, self.history = options, vocab_size, history
         self.greedy = options.temp < COLDEST
         # With a seed, each position has its own noise, shared by drafter and target. A position's token
@@ -32,45 +36,49 @@ class Sampler:
         self._penalised = bool(options.repetition_penalty or options.presence_penalty or options.frequency_penalty)
         self._noise: dict[int, mx.array] = {}
         self._draws = 0
+        self._bias = None
+        if bias := self.steering.bias:
+            self._bias = mx.zeros(vocab_size).at[mx.array(list(bias))].add(mx.array(list(bias.values())))
 
     def scores(self, logits: mx.array, block: mx.array, start: int, tree: Tree | None = None) -> mx.array:
         """Log-probabilities, up to a constant per row: [rows, vocabulary].
 
         `block` holds the tokens from position `start` on, and `logits` follow its last `rows` tokens.
         """
-        if not self._penalised:
-            return self._scores(logits, None)
-        rows = range(block.size - logits.shape[0], block.size)
-        return self._scores(logits, self._windows(block, [tree.path(r) if tree else range(r + 1) for r in rows], start))
+        rows = range(block.size - logits.shape[0], block.size) if self._penalised else ()
+        return self._scores(logits, block, [tree.path(row) if tree else range(row + 1) for row in rows], start)
 
     def scores_after(self, logits: mx.array, paths: list[list[int]], start: int) -> mx.array:
         """The same, where each row follows its own tokens from position `start` on. All have one length."""
         block = mx.array(paths).flatten()
-        indices = np.arange(block.size).reshape(len(paths), -1).tolist()
-        return self._scores(logits, self._windows(block, indices, start) if self._penalised else None)
+        return self._scores(logits, block, np.arange(block.size).reshape(len(paths), -1).tolist(), start)
 
-    def _windows(self, block: mx.array, paths: Sequence[Sequence[int]], start: int) -> mx.array:
-        """The tokens that each row's penalties look back on. `paths` are indices into `block`."""
-        before = self.history[max(0, start - PENALTY_WINDOW) : start]
-        before = [self.vocab_size] * (PENALTY_WINDOW - len(before)) + before  # padding counts in a spare column
-        indices = [[*range(-PENALTY_WINDOW, 0), *path][-PENALTY_WINDOW:] for path in paths]
-        return mx.concatenate([mx.array(before), block.astype(mx.int32)])[mx.array(indices) + PENALTY_WINDOW]
-
-    def _scores(self, logits: mx.array, windows: mx.array | None) -> mx.array:
-        x = logits.astype(mx.float32)
+    def _scores(self, logits: mx.array, block: mx.array, paths: Paths, start: int) -> mx.array:
+        x, options = logits.astype(mx.float32), self.options
         if x.shape[1] != self.vocab_size:  # a drafter whose vocabulary is padded differently
             missing = max(0, self.vocab_size - x.shape[1])
             x = mx.pad(x[:, : self.vocab_size], [(0, 0), (0, missing)], constant_values=-math.inf)
-        if windows is not None:
-            x = self._penalise(x, windows)
-        return x if self.greedy else self._truncate(x) / self.options.temp
+        if self._bias is not None:
+            x = x + self._bias
+        if self._penalised:
+            counts = self._counts(block, paths, start, lambda end: end - PENALTY_WINDOW)
+            if penalty := options.repetition_penalty:
+                x = mx.where(counts > 0, mx.where(x < 0, x * penalty, x / penalty), x)
+            if self.steering.whole_reply:
+                counts = self._counts(block, paths, start, lambda _: self.prompt_length)
+            x = x - (counts > 0) * (options.presence_penalty or 0.0) - counts * (options.frequency_penalty or 0.0)
+        return x if self.greedy else self._truncate(x) / options.temp
 
-    def _penalise(self, x: mx.array, windows: mx.array) -> mx.array:
-        rows, options = x.shape[0], self.options
-        counts = mx.zeros((rows, self.vocab_size + 1)).at[mx.arange(rows)[:, None], windows].add(1)[:, :-1]
-        if penalty := options.repetition_penalty:
-            x = mx.where(counts > 0, mx.where(x < 0, x * penalty, x / penalty), x)
-        return x - (counts > 0) * (options.presence_penalty or 0.0) - counts * (options.frequency_penalty or 0.0)
+    def _counts(self, block: mx.array, paths: Paths, start: int, first: Callable[[int], int]) -> mx.array:
+        """How often each token occurs before each row, from the position `first(its own position)` on."""
+        floor = max(0, min(first(start), start))
+        tokens = mx.concatenate([mx.array(self.history[floor:start], mx.int32), block.astype(mx.int32)])
+        seen = np.zeros((len(paths), tokens.size), np.float32)
+        for row, path in enumerate(paths):
+            since = max(floor, first(start + len(path)))
+            seen[row, since - floor : start - floor] = 1
+            seen[row, start - floor :][list(path)[max(0, since - start) :]] = 1
+        return mx.zeros((len(paths), self.vocab_size)).at[mx.arange(len(paths))[:, None], tokens].add(mx.array(seen))
 
     def _truncate(self, x: mx.array) -> mx.array:
         """Top-p, min-p and top-k, in mlx-lm's order, and like there before the temperature."""

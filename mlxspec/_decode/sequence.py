@@ -1,5 +1,8 @@
 """One conversation's state, and the steps that advance it."""
 
+from collections.abc import Collection
+from copy import copy, deepcopy
+
 import mlx.core as mx
 
 from .._model.cache import KVQuantization
@@ -19,41 +22,56 @@ class Sequence:
 
     def reset(self) -> None:
         self.tokens: list[int] = []
+        self.settled = 0  # how many of them a next turn will repeat
         self.cache = self.target.make_cache(self.quantization)
         self.team = Team(self.methods, self.tokens, self.cache)
 
-    def resume(self, prompt: list[int]) -> int:
-        """Keep what the cache shares with `prompt`. Returns how many tokens that spares."""
+    def fork(self) -> "Sequence":
+        """A copy. Arrays are shared until one of the two writes to them."""
+        twin = copy(self)
+        twin.tokens, twin.cache = list(self.tokens), deepcopy(self.cache)
+        twin.team = self.team.fork(twin.tokens, twin.cache)
+        return twin
+
+    def reusable(self, prompt: list[int]) -> int:
+        """How many of the prompt's tokens `resume` would spare."""
         shared = agreed(self.tokens, prompt)
         # A drafter's state for a position may depend on the token after it.
-        keep = min(self.cache.length, shared - 1 if self.methods else shared, len(prompt) - 1)
-        keep = next((n for n in (keep, min(keep, self.cache.marked)) if n > 0 and self.cache.can_rewind(n)), 0)
-        if keep:
+        most = min(self.cache.length, shared - 1 if self.methods else shared, len(prompt) - 1)
+        return max((n for n in (most, *self.cache.marks) if 0 < n <= most and self.cache.can_rewind(n)), default=0)
+
+    def resume(self, prompt: list[int]) -> int:
+        """Keep what the cache shares with `prompt`. Returns how many tokens that spares."""
+        if keep := self.reusable(prompt):
             self.team.rewind(keep + 1)
             self.cache.rewind(keep)
         else:
             self.reset()
-        self.tokens[:] = prompt[: self.cache.length + 1]
-        return self.cache.length
+        self.tokens[:] = prompt[: keep + 1]
+        return keep
 
-    def prefill(self, prompt: list[int], step: int, progress: Progress, mark: int = 0) -> None:
-        """Run all of the prompt but its last token. Logits are never asked for, so they are never computed.
-
-        A later prompt that shares more than `mark` tokens can resume from there, whatever the cache.
-        """
+    def prefill(self, prompt: list[int], step: int, progress: Progress, marks: Collection[int] = ()) -> None:
+        """Run all of the prompt but its last token."""
         while len(self.tokens) < len(prompt):
-            start = self.cache.length
-            end = mark if start < mark else len(prompt) - 1
-            rows = min(step, self.target.backend.max_prefill_step, self.cache.room(), end - start)
-            progress(start, len(prompt))
-            self.cache.reserve(min(len(prompt) - start, self.cache.room()))
-            hidden = self.target.forward(mx.array(prompt[start : start + rows]), self.cache).hidden
-            self._extend(prompt[start + 1 : start + rows + 1], hidden)
-            mx.eval(self.cache.arrays(), self.team.prefill())
-            if self.cache.length == mark:
-                self.cache.mark()
-            mx.clear_cache()
+            progress(self.cache.length, len(prompt))
+            self.read_on(prompt, step, marks)
         progress(len(prompt), len(prompt))
+
+    def read_on(self, prompt: list[int], step: int, marks: Collection[int]) -> None:
+        """Run the next piece of the prompt. Logits are never asked for, so they are never computed.
+
+        A later prompt that shares more tokens than one of `marks` can resume from there, whatever the cache.
+        """
+        start, marks = self.cache.length, marks if self.cache.needs_marks else ()
+        end = min([len(prompt) - 1, *(mark for mark in marks if mark > start)])
+        rows = min(step, self.target.backend.max_prefill_step, self.cache.room(), end - start)
+        self.cache.reserve(min(len(prompt) - start, self.cache.room()))
+        hidden = self.target.forward(mx.array(prompt[start : start + rows]), self.cache).hidden
+        self._extend(prompt[start + 1 : start + rows + 1], hidden)
+        mx.eval(self.cache.arrays(), hidden, self.team.prefill())
+        if self.cache.length in marks:
+            self.cache.mark()
+        mx.clear_cache()
 
     def commit(self, rows: int, tokens: list[int], path: list[int], hidden: Hidden) -> None:
         """Take `tokens` from a pass of `rows`, keep the rows that picked them, and roll back the rest."""

@@ -1,5 +1,7 @@
 """A sequence's drafters. One that is not drafting does no work: what it would have seen waits here."""
 
+from copy import deepcopy
+
 import mlx.core as mx
 
 from .._model.cache import Cache
@@ -18,6 +20,16 @@ class Team:
         self._unseen: dict[str, list[Hidden]] = {name: [] for name in self.drafters}
         self._waiting = dict.fromkeys(self.drafters, 0)  # the positions in those
         self._asked: set[str] = set()
+
+    def fork(self, tokens: list[int], cache: Cache) -> "Team":
+        twin = Team(self.methods, tokens, cache)
+        twin._unseen, twin._waiting = deepcopy((self._unseen, self._waiting))
+        for name, state in self.state().items():
+            vars(twin.drafters[name]).update(deepcopy(state))
+        return twin
+
+    def state(self) -> dict[str, dict[str, object]]:
+        return {name: {key: getattr(drafter, key) for key in drafter.state} for name, drafter in self.drafters.items()}
 
     def _show(self, name: str) -> None:
         if unseen := self._unseen[name]:

@@ -31,6 +31,8 @@ class Chained(Drafter):
     Rows made from the head's own features last one round. True features replace them, accepted or not.
     """
 
+    state = ("caches", "rows", "waiting")
+
     def __init__(self, steps: Steps, tokens: list[int], cache: Cache) -> None:
         super().__init__(tokens, cache)
         self.steps, self.logits = steps, steps.output(tokens)

@@ -16,6 +16,8 @@ from .output import Output
 
 
 class DFlash(Drafter):
+    state = ("caches",)
+
     def __init__(self, head: dflash.DFlashHead, target: Model, output: Output, tokens: list[int], cache: Cache) -> None:
         super().__init__(tokens, cache)
         self.head, self.target = head, target

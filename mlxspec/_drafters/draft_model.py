@@ -19,6 +19,8 @@ SHORT = 8  # up to this many, logits for them all cost less than a further pass
 
 
 class SmallModel(Drafter):
+    state = ("cache", "outgrown")
+
     def __init__(self, model: Model, output: Output | None, tokens: list[int], cache: Cache) -> None:
         super().__init__(tokens, cache)
         self.model, self.cache = model, model.make_cache()

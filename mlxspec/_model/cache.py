@@ -2,16 +2,20 @@
 
 import sys
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map
 from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache, RotatingKVCache
 
 from .kv import PlainCache, QuantizedCache, WindowCache
 from .recurrent import DeltaCache
 from .trace import Trace
+
+CUTTABLE = (PlainCache, QuantizedCache)  # to any length
+MAX_MARKS = 4
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ def _can_trim(layer: Any, rows: int) -> bool:
         return layer.can_trim(rows)
     if type(layer) is ChunkedKVCache:
         return (layer.offset - rows) // layer.chunk_size * layer.chunk_size >= layer.start_position
-    return type(layer) in (PlainCache, QuantizedCache)
+    return type(layer) in CUTTABLE
 
 
 class Cache:
@@ -58,8 +62,7 @@ class Cache:
         self.length = 0
         self.quantization = quantization
         self.quantized = False
-        self.marked = 0
-        self._snapshots: dict[int, dict[str, Any]] = {}
+        self.marks: dict[int, dict[int, dict[str, Any]]] = {}  # by length, the snapshot of each layer that needs one
         self._reserved: list[Any] = []
 
     def rigid_kinds(self) -> list[str]:
@@ -99,32 +102,47 @@ class Cache:
             for layer, conv_input, call in zip(layers, trace.conv_inputs, trace.recurrences, strict=True):
                 layer.remember(conv_input, *call, undo)
 
+    @property
+    def needs_marks(self) -> bool:
+        return any(type(layer) not in CUTTABLE for layer in leaves(self.layers))
+
     def mark(self) -> None:
         """Make this length one that can be rewound to, by keeping the state of the layers that cannot be cut."""
-        layers = [layer for layer in leaves(self.layers) if isinstance(layer, WindowCache | DeltaCache)]
-        self.marked, self._snapshots = self.length, {id(layer): layer.snapshot() for layer in layers}
-        mx.eval(list(self._snapshots.values()))
+        self.marks[self.length] = snapshots = {
+            index: layer.snapshot() if isinstance(layer, WindowCache | DeltaCache) else deepcopy(vars(layer))
+            for index, layer in enumerate(leaves(self.layers))
+            if type(layer) not in CUTTABLE
+        }
+        mx.eval(list(snapshots.values()))
+        for length in sorted(self.marks)[1 : 1 - MAX_MARKS]:  # the first ends the system prompt, which others share
+            del self.marks[length]
 
     def can_rewind(self, length: int) -> bool:
         if self.quantized and self.quantization and length < self.quantization.start:
             return False
-        kept = self._snapshots if length == self.marked else {}
-        layers = (layer for layer in leaves(self.layers) if id(layer) not in kept)
-        return length == self.length or all(_can_trim(layer, self.length - length) for layer in layers)
+        return length in (self.length, *self.marks) or all(
+            _can_trim(layer, self.length - length) for layer in leaves(self.layers)
+        )
 
     def rewind(self, length: int) -> None:
         """Keep the first `length` positions."""
         if length < self.length:
             assert self.can_rewind(length)
-            kept = self._snapshots if length == self.marked else {}
-            for layer in leaves(self.layers):
-                if id(layer) in kept:
-                    vars(layer).update(kept[id(layer)])
+            kept = self.marks.get(length, {})
+            for index, layer in enumerate(leaves(self.layers)):
+                if index in kept:
+                    vars(layer).update(deepcopy(kept[index]))
                 else:
                     layer.trim(self.length - length)
-            if length <= self.marked:  # the snapshots are used up, or describe text that is gone
-                self.marked, self._snapshots = 0, {}
+            self.marks = {at: snapshots for at, snapshots in self.marks.items() if at <= length}
             self.length = length
+
+    def shrink(self) -> None:
+        """Let go of the rows past the end, so that the next write to a shared buffer does not copy them too."""
+        for layer in leaves(self.layers):
+            if type(layer) in CUTTABLE and layer.offset:
+                rows = slice(layer.offset)
+                layer.keys, layer.values = tree_map(lambda x, rows=rows: x[..., rows, :], (layer.keys, layer.values))
 
     def keep(self, rows: int, path: list[int]) -> None:
         """Of the last pass's `rows`, keep those on `path`."""

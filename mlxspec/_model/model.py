@@ -12,7 +12,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from .._backend import Backend
 from .._errors import MlxspecError, brief, log
 from .._views import watch
-from . import latent, parts, recurrent, trace
+from . import batch, latent, parts, recurrent, trace
 from . import tree as trees
 from .cache import Cache, KVQuantization
 from .config import Config, context_length
@@ -49,7 +49,8 @@ class Model:
         backend.prepare(network)
         self._replayable = recurrent.record(network) > 0
         self.no_trees = trees.obstacle(network, config.get("model_type"))  # a reason, or None
-        self._branches = False
+        self.shares_passes = config.get("model_type") in batch.FAMILIES
+        self._branches = self._batches = False
         self._taps: set[int] = set()
         self._unpack: dict[tuple[int, int], bool] = {}
         logits = self._probe(self.make_cache())
@@ -58,17 +59,36 @@ class Model:
 
     def forward(self, tokens: mx.array, cache: Cache, undo: int = 0, tree: trees.Tree | None = None) -> Output:
         """Append `tokens` to the cache, lazily. Afterwards its last `undo` positions can be rewound."""
-        if tree and not self._branches:  # chains never pay for this
-            self._branches = True
-            trees.place_by_depth(self.network)
-        cache.before_pass()
+        self._before_pass(cache, tree)
         logits, seen = self.run(tokens[None], cache.layers, tree, undo > 0)
         cache.after_pass(tokens.size, seen, undo)
         return Output(logits[0], seen.hidden)
 
     def verify(self, blocks: list[Block]) -> list[Output]:
-        """Run each sequence's block, so that any of its rows can be taken back."""
-        return [self.forward(block.tokens, block.cache, block.tokens.size, block.tree) for block in blocks]
+        """Run each sequence's block, so that any of its rows can be taken back. They share a pass if they can."""
+        if len(blocks) == 1 or not self.shares_passes:
+            return [self.forward(block.tokens, block.cache, block.tokens.size, block.tree) for block in blocks]
+        if not self._batches:
+            self._batches = True
+            batch.share_passes(self.network)
+        for block in blocks:
+            self._before_pass(block.cache, block.tree)
+        each = [trace.Trace(block.tree, verifying=True, rows=block.tokens.size) for block in blocks]
+        caches = [batch.Each(layers) for layers in zip(*(block.cache.layers for block in blocks), strict=True)]
+        with trace.entered(trace.Trace(parts=each)) as whole:
+            logits = self.network(mx.concatenate([block.tokens for block in blocks])[None], cache=caches)[0]
+        outputs, at = [], 0
+        for block, part in zip(blocks, each, strict=True):
+            block.cache.after_pass(part.rows, part, part.rows)
+            own, at = slice(at, at + part.rows), at + part.rows
+            outputs.append(Output(logits[own], {tap: states[:, own] for tap, states in whole.hidden.items()}))
+        return outputs
+
+    def _before_pass(self, cache: Cache, tree: trees.Tree | None) -> None:
+        if tree and not self._branches:  # chains never pay for this
+            self._branches = True
+            trees.place_by_depth(self.network)
+        cache.before_pass()
 
     def run(
         self, tokens: mx.array, caches: list[Any], tree: trees.Tree | None = None, verifying: bool = False

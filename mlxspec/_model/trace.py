@@ -1,7 +1,7 @@
 """What belongs to one forward pass but cannot go through mlx-lm's call signatures."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,9 @@ class Trace:
     hidden: dict[int, mx.array] = field(default_factory=dict)  # by tap
     conv_inputs: list[mx.array] = field(default_factory=list)  # by recurrent layer
     recurrences: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)  # likewise
+    rows: int = 0
+    parts: list["Trace"] = field(default_factory=list)  # of a pass over several sequences, one for each
+    piece: Any = None  # of such a part, while a layer runs on its rows alone
 
 
 # Caches and watched modules look here. Models are shared between requests and threads; a trace is not.
@@ -23,9 +26,13 @@ current: ContextVar[Trace] = ContextVar("trace", default=Trace())  # noqa: B039
 
 
 @contextmanager
-def tracing(tree: Any = None, verifying: bool = False) -> Iterator[Trace]:
-    previous = current.set(Trace(tree, verifying))
+def entered(trace: Trace) -> Iterator[Trace]:
+    previous = current.set(trace)
     try:
-        yield current.get()
+        yield trace
     finally:
         current.reset(previous)
+
+
+def tracing(tree: Any = None, verifying: bool = False) -> AbstractContextManager[Trace]:
+    return entered(Trace(tree, verifying))

@@ -112,9 +112,10 @@ class Footprint:
         """What a pass over a piece of the prompt holds at once, besides the caches."""
         rows, width = min(tokens, self.step), self.text.get("hidden_size") or self.text.get("n_embd", 0)
         inner = self.text.get("intermediate_size") or 4 * width
-        held = rows * (6 * (inner if isinstance(inner, int) else max(inner)) + 12 * width) * self.number
+        feeding = (8 * (inner if isinstance(inner, int) else max(inner)) + 12 * width) * self.number
         # Without Metal's kernel a recurrent layer runs token by token, and the states of a piece pile up.
-        return held + (self.machine.on_cpu and rows * max(self.states, default=0))
+        mixing = 4 * width * self.number + self.machine.on_cpu * max(self.states, default=0)
+        return rows * max(feeding, mixing)
 
     def total(self, weights: int, tokens: int, kv_bits: int | None = None) -> int:
         return weights + self.cache_bytes(tokens, kv_bits) + self.working_bytes(tokens)

@@ -35,6 +35,20 @@ def encode(prompt: Prompt, tokenizer: Any, options: Options, vocab_size: int, co
     return tokens
 
 
+def boundaries(prompt: Prompt, tokens: list[int], tokenizer: Any, options: Options) -> list[int]:
+    """Lengths from which a later prompt may well go on: just before the ends of the first and the last messages.
+
+    Templates rewrite what follows the last message, or drop it.
+    """
+    ends = [at for at, token in enumerate(tokens) if token in tokenizer.eos_token_ids]
+    if not ends and isinstance(prompt[0], Mapping):  # its messages end with some other token
+        settings = {**(options.chat_template_config or {}), "add_generation_prompt": False}
+        bare = options.updated({"chat_template_config": settings})
+        history = _encode_messages([dict(message) for message in prompt], tokenizer, bare)  # type: ignore[arg-type]
+        ends = [next((at for at, pair in enumerate(zip(history, tokens)) if pair[0] != pair[1]), len(history)) - 1]  # noqa: B905
+    return sorted({*ends[:1], *ends[-2:]}) or [len(tokens) - 1]
+
+
 def _tokenize(text: str, tokenizer: Any, special: bool) -> list[int]:
     if len(text) > MAX_CHARACTERS:
         raise MlxspecError(f"The prompt has more than {MAX_CHARACTERS:,} characters. Shorten it.")

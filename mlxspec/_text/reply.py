@@ -36,11 +36,19 @@ class Chunk:
     result: Result | None = None
 
 
+@dataclass(frozen=True)
+class Logprobs:
+    token: int
+    logprob: float
+    best: list[tuple[int, float]]
+
+
 class Reply:
     def __init__(self, stream: TextStream, end_tokens: set[int], limit: int) -> None:
         self.stream, self.end_tokens, self.limit = stream, end_tokens, limit
         self.tokens: list[int] = []
         self.pieces: list[str] = []
+        self.logprobs: list[Logprobs] = []  # of the tokens, if they were asked for
         self.finish_reason: str | None = None
         self.rounds = self.drafted = self.accepted = 0
         self.tried: Counter[int] = Counter()  # by level: the rounds in which all before it stood, and it was guessed

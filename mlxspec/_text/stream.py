@@ -11,7 +11,7 @@ class TextStream:
 
     def __init__(self, tokenizer: Any, known_ids: int, stops: Sequence[str] = ()) -> None:
         self.tokenizer, self.known_ids, self.stops = tokenizer, known_ids, stops
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string that ended it
         self._context: list[int] = []  # the last tokens decoded: how a token reads can depend on them
         self._pending: list[int] = []  # tokens that end in what may be half a character
         self._held = ""  # text that may be the start of a stop string
@@ -40,8 +40,8 @@ class TextStream:
 
     def _release(self, text: str, final: bool) -> str:
         if self._has_stop(text):
-            self.stopped = True
-            return text[: min(text.index(stop) for stop in self.stops if stop in text)]
+            self.stopped = min((stop for stop in self.stops if stop in text), key=text.index)
+            return text[: text.index(self.stopped)]
         starts = () if final else range(len(text))
         cut = next((i for i in starts if any(stop.startswith(text[i:]) for stop in self.stops)), len(text))
         self._held = text[cut:]

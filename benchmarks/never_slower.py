@@ -1,0 +1,89 @@
+"""The default settings against plain decoding, a useless drafter and the best fixed setting. See docs/benchmarks.md.
+
+One greedy sweep picks each category's best fixed setting. Fresh paired runs then time it, so that it is not
+credited with the luck that got it picked. Finished runs are kept in --log, and an interrupted run goes on.
+"""
+
+import argparse
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlxspec._bench import arms, bench, page, runs, suite, tables
+from mlxspec._bench.summary import summarise
+from mlxspec._checkpoint.output import write_text
+from mlxspec._control.calibration import Calibration
+
+FIXED = ["ngram:3", "ngram:7", "ngram:15", "draft-model:1", "draft-model:2", "draft-model:3", "draft-model:5"]
+PAIRS, TEMPERATURE = 7, 0.8
+
+
+def with_random_weights(model: Path, folder: Path) -> str:
+    shutil.copytree(model, folder)
+    mx.random.seed(0)
+    for path in folder.glob("model*.safetensors"):
+        tensors = {name: mx.random.permutation(x.flatten()).reshape(x.shape) for name, x in mx.load(str(path)).items()}
+        mx.eval(tensors)
+        mx.save_safetensors(str(path), tensors, {"format": "mlx"})
+    return str(folder)
+
+
+def progress(done: int, total: int) -> None:
+    print(f"\r{done} of {total} runs", end="\n" if done == total else "", file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--draft-model", type=Path, required=True, help="a folder")
+    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--log", type=Path, required=True)
+    parser.add_argument("--report", type=Path, help="an HTML file to write")
+    args = parser.parse_args()
+
+    settings = {"model": args.model, "draft_model": str(args.draft_model), "max_tokens": args.max_tokens}
+    with tempfile.TemporaryDirectory() as scratch:
+        good, useless = bench.engines(
+            settings, [with_random_weights(args.draft_model, Path(scratch, "random"))]
+        ).values()
+    for engine in (good, useless):  # each starts with nothing learned
+        engine._calibration = Calibration(engine._methods[0].share)
+    tasks, log = suite.tasks(good, suite.read(None, []), [0]), runs.Log(args.log, settings)
+
+    def timed(planned: list) -> list[arms.Run]:
+        runs.measure(planned, log, progress)
+        return [log.rows[key] for key, _, _ in planned]
+
+    sweep = timed(runs.schedule([arms.arm(good, setting) for setting in FIXED], tasks, [0.0], 1))
+    rows = sorted(summarise(sweep, FIXED, False)[0], key=lambda row: row["tokens_per_second"]["median"])
+    best = {row["category"]: row["arm"] for row in rows}
+
+    common = [
+        arms.plain(good),
+        arms.arm(good, "auto"),
+        replace(arms.arm(useless, "auto"), name="auto, useless drafter"),
+    ]
+    planned, sizes = [], Counter(task.category for task in tasks)
+    for task in tasks:
+        greedy = [arms.plain(good, arms.CONTROL), replace(arms.arm(good, best[task.category]), name="best fixed")]
+        repeats = -(-PAIRS // sizes[task.category])
+        for temp, chosen in ((0.0, common + greedy), (TEMPERATURE, common)):
+            planned += runs.schedule(chosen, [task], [temp], repeats)
+    finished = timed(sorted(planned, key=lambda entry: entry[0][-1]))  # by repeat
+
+    names = [arms.PLAIN, arms.CONTROL, "auto", "best fixed", "auto, useless drafter"]
+    notes = ["The best fixed settings: " + ", ".join(f"{category} {name}" for category, name in best.items())]
+    about = settings | {"draft_models": [settings["draft_model"]], "repeats": PAIRS}
+    report = bench.report(good, about, tasks, finished, names, notes)
+    print(tables.markdown(report))
+    if args.report:
+        write_text(args.report, page.render(report))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""`mlxspec serve`."""
+
+import re
+from contextlib import closing
+from typing import Annotated, Any
+
+from typer import Option
+
+from .._errors import MlxspecError, log
+from . import flags
+
+LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+PLAIN_TEMPLATE = (
+    "{% for m in messages %}{{ m.role | upper }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}ASSISTANT:{% endif %}"
+)
+CACHE_SHARE = 0.5  # of the memory that the weights leave free
+
+
+def _size(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([KMG]?)B?", text.strip().upper())):
+        raise MlxspecError(f"--prompt-cache-bytes must be a size such as 500MB or 8GB, not {text!r}.")
+    return float(match[1]) * 1000 ** " KMG".index(match[2] or " ")
+
+
+@flags.with_flags(flags.MODELS, flags.without(flags.REPLY, "system_prompt", "stop", "seed"), flags.CACHE)
+def serve(
+    settings: dict[str, Any],
+    host: Annotated[str, Option(help="Address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="Port to listen on; 0 picks a free one.")] = 8080,
+    api_key: Annotated[str | None, Option(help="Require this key of every request but /health.")] = None,
+    allowed_origins: Annotated[str, Option(help="Origins of web pages that may call it, with commas.")] = "",
+    decode_concurrency: Annotated[int, Option(min=1, max=256, help="Requests served at once.")] = 32,
+    prompt_concurrency: Annotated[int, Option(min=1, help="Of those, how many may be reading their prompts.")] = 8,
+    max_queue: Annotated[int, Option(min=0, help="Requests that may wait for a place.")] = 64,
+    prompt_cache_size: Annotated[int, Option(min=0, help="Conversations that the prompt cache keeps.")] = 10,
+    prompt_cache_bytes: Annotated[
+        str | None, Option(help="Memory for them, such as 8GB. By default, half of what the weights leave.")
+    ] = None,
+    chat_template: Annotated[str, Option(help="A Jinja template to use in place of the model's.")] = "",
+    use_default_chat_template: Annotated[
+        bool, Option("--use-default-chat-template", help="Give a model without a template a plain one.")
+    ] = False,
+    log_level: Annotated[str, Option(help=f"One of {', '.join(LEVELS)}.")] = "INFO",
+) -> None:
+    """Serve the OpenAI and Anthropic protocols. The reply and sampling flags are defaults for requests."""
+    if log_level.upper() not in LEVELS:
+        raise MlxspecError(f"--log-level must be one of {', '.join(LEVELS)}, not {log_level!r}.")
+    if api_key == "":
+        raise MlxspecError("--api-key is empty. Give a key, or leave the flag out.")
+    budget = None if prompt_cache_bytes is None else _size(prompt_cache_bytes)
+    log.setLevel(log_level.upper())
+    from .. import _machine, _sharded
+    from .._load import load
+    from .._serve import server
+    from .._serve.guard import Guard
+    from .._serve.scheduler import Limits
+
+    if _sharded.group():
+        raise MlxspecError("Only `generate` runs on several ranks. Start the server without mlx.launch.")
+    with closing(server.bind(host, port)) as bound:
+        engine = load(**settings)
+        tokenizer = engine._tokenizer
+        if chat_template or (use_default_chat_template and not tokenizer.has_chat_template):
+            tokenizer._tokenizer.chat_template = chat_template or PLAIN_TEMPLATE
+            tokenizer._chat_template, tokenizer.has_chat_template = None, True
+        if budget is None:
+            weights = engine._target.weight_bytes + sum(method.size for method in engine._methods)
+            budget = CACHE_SHARE * max(0, (_machine.gpu_memory() or _machine.memory()) - weights)
+        origins = tuple(origin.strip().rstrip("/") for origin in allowed_origins.split(",") if origin.strip())
+        limits = Limits(decode_concurrency, prompt_concurrency, max_queue, prompt_cache_size, budget)
+        server.serve(engine, bound, Guard(bound.getsockname()[0], api_key, origins), limits)

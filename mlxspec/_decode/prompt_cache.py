@@ -1,0 +1,62 @@
+"""Sequences kept between replies, so that a prompt is read only from where it leaves an earlier one."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import mlx.core as mx
+
+from .accept import agreed
+from .sequence import Sequence
+
+
+class PromptCache:
+    def __init__(self, fresh: Callable[[], Sequence], most: int, budget: float = math.inf) -> None:
+        """It keeps at most `most` sequences, in `budget` bytes."""
+        self.fresh, self.most, self.budget = fresh, most, budget
+        self.kept: dict[Sequence, int] = {}  # with their sizes, the least recently used first
+        self.size = 0
+
+    def best(self, prompt: list[int], busy: Iterable[Sequence] = ()) -> tuple[int, Sequence | None]:
+        found = [(sequence.reusable(prompt), sequence) for sequence in (*reversed(self.kept), *busy)]
+        return max([(0, None), *found], key=lambda pair: pair[0])
+
+    def take(self, prompt: list[int], busy: Iterable[Sequence] = ()) -> Sequence:
+        """A sequence of the caller's own, resumed for `prompt`. It may be a copy of a `busy` one."""
+        _, found = self.best(prompt, busy)
+        if found is None:
+            self._trim(self.most - 1)
+            sequence = self.fresh()
+        elif found in self.kept and (self.most == 1 or agreed(found.tokens, prompt) >= found.settled):
+            self.size -= self.kept.pop(sequence := found)  # its conversation goes on
+        else:
+            sequence = found.fork()
+            if found in self.kept:
+                self.kept[found] = self.kept.pop(found)
+        sequence.resume(prompt)
+        if sequence is not found:
+            sequence.cache.shrink()
+        return sequence
+
+    def put(self, sequence: Sequence) -> None:
+        size = _bytes([sequence.cache, sequence.team.state()], set())
+        if size <= self.budget:
+            self.kept[sequence], self.size = size, self.size + size
+            self._trim(self.most)
+
+    def clear(self) -> None:
+        self._trim(0)
+
+    def _trim(self, most: int) -> None:
+        while self.kept and (len(self.kept) > most or self.size > self.budget):
+            self.size -= self.kept.pop(next(iter(self.kept)))
+
+
+def _bytes(value: Any, seen: set[int]) -> int:
+    if id(value) in seen:
+        return 0
+    seen.add(id(value))
+    if isinstance(value, mx.array):
+        return value.nbytes
+    inside = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
+    return sum(_bytes(item, seen) for item in (inside.values() if isinstance(inside, dict) else inside))

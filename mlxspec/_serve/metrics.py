@@ -1,0 +1,57 @@
+"""The server's figures, for /metrics and the log."""
+
+import time
+
+import mlx.core as mx
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from .._errors import log
+from .ticket import Ticket
+
+SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+SPEEDS = (2, 5, 10, 15, 20, 30, 45, 65, 100, 150, 250)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"mlxspec_{name}", text, labels, registry=self.registry)
+
+        def gauge(name: str, text: str) -> Gauge:
+            return Gauge(f"mlxspec_{name}", text, registry=self.registry)
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"mlxspec_{name}", text, buckets=buckets, registry=self.registry)
+
+        self.requests = counter("requests", "Requests, by how they ended.", "outcome")
+        self.tokens = counter("tokens", "Tokens: prompt, cached, written, drafted and accepted.", "kind")
+        self.rounds = counter("rounds", "Rounds, counted once for each reply in them.")
+        self.waiting = gauge("waiting_requests", "Requests in the queue.")
+        self.running = gauge("running_requests", "Requests that are being read or answered.")
+        self.cache_bytes = gauge("prompt_cache_bytes", "Memory held by the prompt cache.")
+        self.cache_entries = gauge("prompt_cache_entries", "Sequences in the prompt cache.")
+        self.memory = gauge("mlx_memory_bytes", "Memory in MLX arrays.")
+        self.memory.set_function(mx.get_active_memory)
+        self.first_token = histogram("first_token_seconds", "From a request's arrival to its first token.", SECONDS)
+        self.speed = histogram("reply_tokens_per_second", "The speed of each reply after its first token.", SPEEDS)
+
+    def record(self, ticket: Ticket, outcome: str, method: str) -> None:
+        reply, prompt = ticket.request.reply, len(ticket.request.prompt)
+        self.requests.labels(outcome).inc()
+        self.rounds.inc(reply.rounds)
+        counts = {"prompt": prompt, "cached": ticket.cached, "written": len(reply.tokens)}
+        for kind, count in (counts | {"drafted": reply.drafted, "accepted": reply.accepted}).items():
+            self.tokens.labels(kind).inc(count)
+        waited = (reply.first_at or time.perf_counter()) - ticket.arrived
+        if reply.first_at:
+            self.first_token.observe(waited)
+        if reply.tokens_per_second:
+            self.speed.observe(reply.tokens_per_second)
+        log.info(
+            f"{outcome}: prompt of {prompt} tokens ({ticket.cached} cached) in {waited:.2f} s; "
+            f"{len(reply.tokens)} tokens at {reply.tokens_per_second:.1f} tokens/s; "
+            f"{method} acceptance {reply.accepted / max(reply.drafted, 1):.0%} ({reply.accepted} of {reply.drafted})"
+        )

@@ -1,0 +1,411 @@
+"""`mlxspec serve` as a process of its own, called by the official clients."""
+
+import json
+import os
+import random
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+
+import anthropic
+import httpx
+import jsonschema
+import openai
+import pytest
+from tiny import agent
+
+KEY, ORIGIN = "a key", "http://localhost:3000"
+ASK = [{"role": "user", "content": "Weather in Oslo?"}]
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
+CITY |= {"additionalProperties": False}
+FUNCTION = {"name": "weather", "description": "Looks it up.", "parameters": CITY}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+CLAUDE_TOOLS = [{"name": "weather", "input_schema": CITY, "cache_control": {"type": "ephemeral"}}]
+
+
+@contextmanager
+def serving(model, folder, *flags):
+    log = folder / "server.log"
+    command = [sys.executable, "-m", "mlxspec", "serve", "--model", model, "--port", 0, *flags]
+    with log.open("w") as errors:
+        process = subprocess.Popen(list(map(str, command)), stderr=errors)
+    try:
+        while not (found := re.search(r"Serving .* at (http://\S+)\n", log.read_text())):
+            assert process.poll() is None, log.read_text()
+            time.sleep(0.1)
+        with httpx.Client(base_url=found[1], trust_env=False, timeout=60) as http:
+            yield SimpleNamespace(url=found[1], http=http, process=process, log=log)
+    finally:
+        process.terminate()
+        assert process.wait(20) == 0
+    assert "Traceback" not in log.read_text() and "error:" not in log.read_text(), log.read_text()[-3000:]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = agent.write_agent(tmp_path_factory.mktemp("agent"))
+    flags = ["-md", folder, "--num-draft-tokens", 3, "--api-key", KEY, "--allowed-origins", ORIGIN, "-m", 200]
+    with serving(folder, folder, *flags) as running:
+        running.http.headers["x-api-key"] = KEY
+        yield running
+
+
+@pytest.fixture
+def gpt(server):
+    with openai.OpenAI(
+        base_url=f"{server.url}/v1", api_key=KEY, max_retries=0, _strict_response_validation=True
+    ) as client:
+        yield client
+
+
+@pytest.fixture
+def claude(server):
+    with anthropic.Anthropic(base_url=server.url, api_key=KEY, max_retries=0) as client:
+        yield client
+
+
+def metrics(server):
+    lines = (line.rpartition(" ") for line in server.http.get("/metrics").text.splitlines() if line[0] != "#")
+    return {name: float(value) for name, _, value in lines}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_chat_reasons_calls_a_tool_and_answers(gpt, stream):
+    def create(messages):
+        settings = {"model": "any", "messages": messages, "tools": TOOLS, "store": False, "metadata": {"a": "b"}}
+        if not stream:
+            return gpt.chat.completions.create(**settings)
+        with gpt.chat.completions.stream(**settings, stream_options={"include_usage": True}) as events:
+            return events.get_final_completion()
+
+    first = create(ASK)
+    message, (call,) = first.choices[0].message, first.choices[0].message.tool_calls
+    assert (message.reasoning_content, message.content) == ("I should look.", "Checking.")
+    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
+    assert first.choices[0].finish_reason == "tool_calls" and first.usage.completion_tokens == 6
+    assert first.usage.completion_tokens_details.accepted_prediction_tokens >= 3
+
+    second = create([*ASK, message.to_dict(), {"role": "tool", "tool_call_id": call.id, "content": "sun"}])
+    assert (second.choices[0].message.content, second.choices[0].finish_reason) == ("It is sunny.", "stop")
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_messages_reasons_calls_a_tool_and_answers(claude, stream):
+    def create(messages):
+        settings = {"model": "claude-any", "messages": messages, "tools": CLAUDE_TOOLS}
+        settings["system"] = [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]
+        counted = claude.messages.count_tokens(**settings).input_tokens
+        if stream:
+            with claude.messages.stream(**settings, max_tokens=50) as events:
+                reply = events.get_final_message()
+        else:
+            reply = claude.messages.create(**settings, max_tokens=50, metadata={"user_id": "x"})
+        assert reply.usage.input_tokens + reply.usage.cache_read_input_tokens == counted
+        return reply
+
+    first = create(ASK)
+    thought, text, call = first.content
+    assert (thought.thinking, text.text, call.name, call.input) == (
+        "I should look.",
+        "Checking.",
+        "weather",
+        {"city": "Oslo"},
+    )
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "sun"}]}
+    second = create([*ASK, {"role": "assistant", "content": first.content}, result])
+    assert (first.stop_reason, second.stop_reason, second.content[0].text) == ("tool_use", "end_turn", "It is sunny.")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_responses_reasons_calls_a_tool_and_answers(server, stream):
+    gpt = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY)
+
+    def create(items):
+        settings = {
+            "model": "any",
+            "input": items,
+            "tools": [{"type": "function", **FUNCTION}],
+            "instructions": "Be brief.",
+        }
+        if not stream:
+            return gpt.responses.create(**settings, store=False, include=["reasoning.encrypted_content"])
+        with gpt.responses.stream(**settings) as events:
+            written = "".join(event.delta for event in events if event.type == "response.output_text.delta")
+            assert written == events.get_final_response().output_text
+            return events.get_final_response()
+
+    first = create(ASK)
+    thought, _, call = first.output
+    assert (thought.content[0].text, first.output_text, call.arguments) == (
+        "I should look.",
+        "Checking.",
+        '{"city": "Oslo"}',
+    )
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "sun"}
+    second = create([*ASK, *(item.to_dict() for item in first.output), result])
+    assert (second.output_text, second.status) == ("It is sunny.", "completed")
+    assert (
+        gpt.responses.create(model="x", input="hi", max_output_tokens=1).incomplete_details.reason
+        == "max_output_tokens"
+    )
+
+
+@pytest.mark.parametrize("temperature", [0, 1.5])
+def test_schema_output_in_every_protocol(server, gpt, claude, temperature):
+    shape, common = {"type": "json_schema", "schema": CITY}, {"model": "x", "extra_body": {"temperature": temperature}}
+    chat = gpt.chat.completions.create(
+        messages=ASK, response_format={"type": "json_schema", "json_schema": {"name": "c", "schema": CITY}}, **common
+    )
+    response = gpt.with_options().responses.with_raw_response.create(
+        input="hi", text={"format": shape | {"name": "c"}}, **common
+    )
+    message = claude.messages.create(messages=ASK, max_tokens=99, output_config={"format": shape}, **common)
+    assert chat.choices[0].message.reasoning_content == message.content[0].thinking == "I should look."
+    answered = response.http_response.json()["output"][-1]["content"][0]["text"]
+    for text in (chat.choices[0].message.content, answered, message.content[1].text):
+        jsonschema.validate(json.loads(text), CITY)
+
+
+def test_a_forced_or_strict_call_fits_its_schema(gpt, claude):
+    rome = CITY | {"properties": {"city": {"$ref": "#/$defs/only"}}, "$defs": {"only": {"const": "Rome"}}}
+    strict = [{"type": "function", "function": FUNCTION | {"parameters": rome, "strict": True}}]
+    other = {"type": "function", "function": {"name": "clock"}}
+    either = {"response_format": {"type": "json_object"}, "logit_bias": {agent.IDS["<tool_call>"]: 20}}
+    for settings, name, arguments in [
+        ({"tools": strict}, "weather", {"city": "Rome"}),
+        ({"tools": strict, **either}, "weather", {"city": "Rome"}),
+        ({"tools": [*TOOLS, other], "tool_choice": other}, "clock", {}),
+        ({"tools": TOOLS, "parallel_tool_calls": False}, "weather", {"city": "Oslo"}),
+    ]:
+        (choice,) = gpt.chat.completions.create(model="x", messages=ASK, **settings).choices
+        (call,) = choice.message.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments), choice.finish_reason) == (
+            name,
+            arguments,
+            "tool_calls",
+        )
+    assert (
+        not gpt.chat.completions.create(model="x", messages=ASK, tools=TOOLS, tool_choice="none")
+        .choices[0]
+        .message.tool_calls
+    )
+    settings = {"tools": CLAUDE_TOOLS, "tool_choice": {"type": "any"}, "thinking": {"type": "disabled"}}
+    (call,) = claude.messages.create(model="x", messages=ASK, max_tokens=99, **settings).content
+    jsonschema.validate(call.input, CITY)
+
+
+def test_logprobs_stops_seeds_and_prefill(gpt, claude):
+    settings = {"model": "x", "messages": ASK, "reasoning_effort": "none", "logprobs": True, "top_logprobs": 3}
+    scored = gpt.chat.completions.create(**settings).choices[0].logprobs.content
+    chunks = [chunk.choices[0].logprobs for chunk in gpt.chat.completions.create(**settings, stream=True)]
+    assert (
+        [entry.token for entry in scored] == ["It is ", "sunny."] == [e.token for c in chunks if c for e in c.content]
+    )
+    assert all(
+        e.logprob == e.top_logprobs[0].logprob > e.top_logprobs[2].logprob and bytes(e.bytes).decode() == e.token
+        for e in scored
+    )
+    (choice,) = gpt.completions.create(model="x", prompt="<|answer|>", logprobs=2).choices
+    assert (choice.text, choice.logprobs.text_offset, len(choice.logprobs.top_logprobs[1])) == (
+        "It is sunny.",
+        [0, 6],
+        2,
+    )
+
+    seeded = [gpt.completions.create(model="x", prompt=[1], temperature=2, seed=s, max_tokens=9) for s in (-1, -1, 2)]
+    assert seeded[0].choices[0].text == seeded[1].choices[0].text != seeded[2].choices[0].text
+    messages = [*ASK, {"role": "assistant", "content": "<|answer|>"}]
+    reply = claude.messages.create(model="x", messages=messages, max_tokens=9, stop_sequences=["unn", "x"])
+    assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == ("It is s", "stop_sequence", "unn")
+    assert gpt.models.list().data[0].id == claude.models.list().data[0].id
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {}
+
+
+@pytest.mark.parametrize(
+    ("extra", "words"),
+    [
+        ({"n": 2}, "'n'"),
+        ({"adapters": "/some/path"}, "'adapters'"),
+        ({"draft_model": "owner/name"}, "'draft_model'"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set"),
+        ({"temperature": -1}, "temperature"),
+        ({"logit_bias": {"999": 1}}, "999"),
+        ({"stop": ["a"] * 33}, "32 stop"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"tool_choice": "required"}, "not in tools"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"messages": [{"role": "user", "content": "x" * 9000}]}, "context holds 8192"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": nested(50)}}}, "40 deep"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}},
+            "cannot be enforced",
+        ),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(gpt, extra, words):
+    with pytest.raises(openai.BadRequestError, match=words) as caught:
+        gpt.chat.completions.create(model="x", messages=ASK, stream=True, extra_body=extra)
+    assert caught.value.type == "invalid_request_error"
+
+
+def test_errors_have_each_protocols_shape(server, gpt, claude):
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as caught:
+        claude.messages.create(model="x", max_tokens=5, messages=[{"role": "user", "content": "x" * 9000}])
+    assert caught.value.body["type"] == "error"
+    with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+        claude.with_options(api_key="wrong").messages.create(model="x", max_tokens=5, messages=ASK)
+    with pytest.raises(openai.AuthenticationError):
+        gpt.with_options(api_key="wrong").models.list()
+    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+        gpt.responses.create(model="x", input="hi", previous_response_id="resp_1")
+    with pytest.raises(openai.NotFoundError):
+        gpt.embeddings.create(model="x", input="hi")
+    assert server.http.post("/v1/completions", content=b" " * 16_000_001).status_code == 413
+    assert server.http.post("/v1/completions", content=iter([b" " * 1_000_000] * 17)).status_code == 413
+
+
+def test_only_allowed_pages_may_call(server):
+    assert (
+        server.http.post("/v1/completions", json={"prompt": "a"}, headers={"origin": "http://else.test"}).status_code
+        == 403
+    )
+    allowed = server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}, headers={"origin": ORIGIN})
+    assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (200, ORIGIN)
+    assert [server.http.get(path, headers={"x-api-key": ""}).status_code for path in ("/health", "/metrics")] == [
+        200,
+        401,
+    ]
+    assert re.search(r"tokens/s; draft-model acceptance \d+%", server.log.read_text())
+
+
+MALFORMED = [
+    b"",
+    b"{",
+    b"[]",
+    b"\xff\xfe",
+    b"[" * 50_000,
+    b'{"prompt": "\\ud800", "input": "\\ud800"}',
+    b'{"temperature": NaN}',
+]
+ODD = [
+    None,
+    True,
+    -1,
+    10**30,
+    1e308,
+    "",
+    "x",
+    [],
+    [[]],
+    [None],
+    [{}],
+    {},
+    {"type": "x"},
+    {"0": "a"},
+    [{"role": "tool"}],
+]
+KEYS = "messages prompt input system tools tool_choice stop seed top_k top_p temperature logit_bias logprobs".split()  # noqa: SIM905
+KEYS += ["response_format", "text", "thinking", "repetition_penalty", "stop_sequences", "stream_options", "model"]
+
+
+def mixed_request(server, number):
+    rng = random.Random(number)
+    messages = [{"role": "user", "content": "Start " + "ab" * rng.randrange(8) + str(rng.randrange(30))}]
+    path, body = rng.choice(
+        [
+            ("/v1/chat/completions", {"messages": messages, "max_tokens": 5, "logprobs": True, "top_logprobs": 2}),
+            (
+                "/v1/chat/completions",
+                {"messages": messages, "max_tokens": 5, "response_format": {"type": "json_object"}},
+            ),
+            ("/v1/completions", {"prompt": messages[0]["content"], "max_tokens": 5, "temperature": 1}),
+            ("/v1/responses", {"input": messages, "max_output_tokens": 5}),
+            ("/v1/messages", {"messages": messages, "max_tokens": 5}),
+        ]
+    )
+    body["stream"], kind = rng.random() < 0.5, rng.random()
+    if kind < 0.15:  # a client that leaves: in its body, while it waits, or in mid-reply
+        data = json.dumps({"prompt": "a", "logit_bias": {255: -100}, "stream": body["stream"]}).encode()
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode()
+        with socket.create_connection(("127.0.0.1", server.http.base_url.port), 0.03) as link, suppress(TimeoutError):
+            link.sendall(head + data[: rng.choice([5, None, None])])
+            link.recv(1)
+        return "left"
+    if kind < 0.25:
+        assert server.http.post(path, content=rng.choice(MALFORMED)).status_code == 400
+        return 400
+    odd = {rng.choice(KEYS): rng.choice(ODD)} if kind < 0.55 else {}
+    reply = server.http.post(path, json=body | odd)
+    assert reply.status_code in ((200, 400) if odd else (200,)), (path, odd, reply.text)
+    assert reply.status_code == 400 or not re.search(r'"error": [{"]', reply.text), (path, odd, reply.text)
+    return reply.status_code
+
+
+def test_a_thousand_mixed_requests_then_a_clean_shutdown(checkpoint, tmp_path):
+    with serving(checkpoint("qwen3_5"), tmp_path, "--prompt-cache-size", 3) as server, ThreadPoolExecutor(6) as pool:
+        outcomes, samples = [], []
+        for start in range(0, 1000, 250):
+            outcomes += pool.map(lambda number: mixed_request(server, number), range(start, start + 250))
+            for _ in range(100):
+                time.sleep(0.1)
+                if not (found := metrics(server))["mlxspec_running_requests"] + found["mlxspec_waiting_requests"]:
+                    break
+            else:
+                pytest.fail("a request is stuck")
+            samples.append((found["mlxspec_mlx_memory_bytes"], found.get("process_resident_memory_bytes", 0)))
+        assert min(map(outcomes.count, (200, 400, "left"))) > 100 and found['mlxspec_tokens_total{kind="drafted"}'] > 0
+        assert found['mlxspec_requests_total{outcome="cancelled"}'] > 20
+        assert max(mlx for mlx, _ in samples) - min(mlx for mlx, _ in samples) < 3e6
+        assert samples[-1][1] - samples[1][1] < 30e6, samples
+
+        assert server.http.get("/health", headers={"host": "rebound.test"}).status_code == 403
+        assert server.http.get("/health", headers={"origin": "null"}).status_code == 403
+        endless = {"prompt": "a", "logit_bias": {255: -100}, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=endless) as reply:
+            next(lines := reply.iter_lines())
+            server.process.send_signal(signal.SIGINT)
+            assert "shutting down" in "".join(lines)
+        assert server.process.wait(20) == 0
+
+
+def test_bad_flags_are_refused_before_the_model_loads(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        cli("serve", "--model", "./none", "--port", taken.getsockname()[1]).refused("--port")
+    cli("serve", "--prompt-cache-bytes", "lots").refused("8GB")
+    cli("serve", "--api-key", "").refused("empty")
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("llama", ["--num-draft-tokens", 3, "--tree-nodes", 5]), ("qwen3_5", ["--temp", 0.8, "--seed", 3])],
+)
+def test_two_ranks_give_one_ranks_tokens(checkpoint, cli, tmp_path, name, flags):
+    model = checkpoint(name, num_key_value_heads=2)
+    command = ["generate", "--model", model, "-m", 30, "--backend", "stock", "--json", "--prefill-step-size", 8, *flags]
+    command += ["-md", model] * (name == "llama")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = [
+        os.path.join(os.path.dirname(sys.executable), "mlx.launch"),
+        "-n",
+        2,
+        "--backend",
+        "ring",
+        "--starting-port",
+        port,
+    ]
+    launch += ["--", sys.executable, "-m", "mlxspec", *command]
+    done = subprocess.run(list(map(str, launch)), capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL)
+    assert done.stdout.count('"tokens"') == 1, done.stderr
+    sharded = json.loads(done.stdout)
+    assert sharded["tokens"] == cli(*command).json()["tokens"] and sharded["drafted"] > 0
