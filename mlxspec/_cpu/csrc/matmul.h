@@ -45,7 +45,7 @@ struct Block {
   float scale, sum;
 };
 
-template <int BITS, int GROUP>
+template <int BITS, int GROUP, int TOP = 127>
 INLINE void quantize(const float* x, Block<GROUP>& block) {
   Floats peak{}, poison{};
   UNROLL for (int i = 0; i < GROUP; i += LANES) {
@@ -53,7 +53,7 @@ INLINE void quantize(const float* x, Block<GROUP>& block) {
     peak = larger(peak, larger(v, -v));
     poison += v * 0.0f;  // NaN if any input is not finite, so that the result is too
   }
-  float top = reduce(peak, larger), inverse = top > 1e-30f ? 127 / top : 0;
+  float top = reduce(peak, larger), inverse = top > 1e-30f ? TOP / top : 0;
   Ints total{};
   int8_t bytes[GROUP];
   UNROLL for (int i = 0; i < GROUP; i += LANES) {
@@ -68,7 +68,7 @@ INLINE void quantize(const float* x, Block<GROUP>& block) {
     if (BITS == 4) q = __builtin_shuffle(q, Sixteen{0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15});
     store(block.quads + i / 4, q);
   }
-  block.scale = top / 127 + sum(poison);
+  block.scale = top / TOP + sum(poison);
   block.sum = block.scale * sum(total);
 }
 
@@ -81,16 +81,19 @@ INLINE void prefetch(const uint32_t* w) {
   UNROLL for (uintptr_t i = 0; i < STEP; i += 64) __builtin_prefetch(ahead + i, 0, 2);
 }
 
+// Seven bits, which only training uses, are stored as eight.
+constexpr int group_words(int bits, int group) { return group * (bits == 4 ? 4 : 8) / 32; }
+
 // The integer products of one group of a panel with ROWS blocks.
 template <int BITS, int GROUP, int ROWS>
 INLINE void group_products(const uint32_t* w, const Block<GROUP>* x, ByteDot (&dots)[ROWS][2]) {
-  constexpr int WORDS = GROUP * BITS / 32;
+  constexpr int WORDS = group_words(BITS, GROUP);
   auto add = [&](Words left, Words right, int quad) __attribute__((always_inline)) {
     UNROLL for (int r = 0; r < ROWS; r++) {
       Ints four = x[r].quads[quad] + Ints{};
       dots[r][0].add(left, four);
       dots[r][1].add(right, four);
-      if (quad % 8 == 7) dots[r][0].carry(), dots[r][1].carry();
+      if (BITS == 7 || quad % 8 == 7) dots[r][0].carry(), dots[r][1].carry();
     }
   };
   constexpr uint32_t LOW = 0x0f0f0f0f;
@@ -100,12 +103,12 @@ INLINE void group_products(const uint32_t* w, const Block<GROUP>* x, ByteDot (&d
     UNROLL for (int r = 0; r < ROWS; r++) dots[r][0].total *= 16, dots[r][1].total *= 16;
   }
   UNROLL for (int i = 0; i < WORDS; i++) {
-    prefetch(w + i * PANEL);
+    if (BITS != 7) prefetch(w + i * PANEL);
     Words left = load<Words>(w + i * PANEL), right = load<Words>(w + i * PANEL + LANES);
     if constexpr (BITS == 4) {
       add(left & LOW, right & LOW, 2 * i);
       add(left >> 4 & LOW, right >> 4 & LOW, 2 * i + 1);
-    } else if constexpr (ByteDot::WHOLE_BYTES) {
+    } else if constexpr (BITS == 7 || ByteDot::WHOLE_BYTES) {
       add(left, right, i);
     } else {
       add(left & LOW, right & LOW, i);
@@ -126,7 +129,7 @@ void quantized_tile(const Layout& layout, const uint32_t* w, const Block<GROUP>*
   for (int64_t groups = layout.inputs / GROUP; groups > 0; groups--, x += ROWS) {
     ByteDot dots[ROWS][2];
     group_products<BITS>(w, x, dots);
-    w += GROUP * BITS / 32 * PANEL;
+    w += group_words(BITS, GROUP) * PANEL;
     prefetch(w);
     UNROLL for (int c = 0; c < 2; c++) {
       Words word = load<Words>(w + c * LANES);

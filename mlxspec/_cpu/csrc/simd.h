@@ -95,7 +95,8 @@ INLINE void store_bytes(int8_t* to, Ints x) {
 }
 
 // Per lane, a running dot product of four unsigned weight bytes with four signed activation bytes.
-// Without WHOLE_BYTES the weights must be below 16, and `carry` is due every eight calls of `add`.
+// Without WHOLE_BYTES the weights must be below 16, and `carry` is due every eight calls of `add`;
+// or below 128, and it is due after each.
 struct ByteDot {
   Ints total{};
 #if defined(MLXSPEC_VNNI)
@@ -113,6 +114,7 @@ struct ByteDot {
   INLINE void carry() {
     total += (Ints)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
     shorts = __m256i{};
+    asm("" : "+x"(total));
   }
 #else
   static constexpr bool WHOLE_BYTES = false;

@@ -12,9 +12,11 @@ struct Matrix {
 };
 
 constexpr int GEMM_GROUP = 64;
+// Where whole bytes would take two passes, the right side has seven bits. ZERO makes it unsigned.
+constexpr int GEMM_BITS = ByteDot::WHOLE_BYTES ? 8 : 7, ZERO = 1 << (GEMM_BITS - 1);
 
 // Calls take(row, group, block) for rows [first, first + count) of m, with zeros past its edges.
-template <class F>
+template <int TOP, class F>
 void quantize_rows(const Matrix& m, int64_t first, int count, F take) {
   float tile[PANEL][GEMM_GROUP];
   for (int64_t k = 0; k < m.width; k += GEMM_GROUP) {
@@ -31,7 +33,7 @@ void quantize_rows(const Matrix& m, int64_t first, int count, F take) {
       }
     for (int r = 0; r < count; r++) {
       Block<GEMM_GROUP> block;
-      quantize<8>(tile[r], block);
+      quantize<8, GEMM_GROUP, TOP>(tile[r], block);
       take(first + r, k / GEMM_GROUP, block);
     }
   }
@@ -52,19 +54,20 @@ inline void gemm(const Matrix& a, const Matrix& b, float* y) {
   const int64_t strips = ceil_div(a.rows, PANEL);
   parallel(strips + panels, 1, [&](int64_t begin, int64_t end) {
     for (int64_t item = begin; item < std::min(end, strips); item++)
-      quantize_rows(a, item * PANEL, std::min<int64_t>(PANEL, a.rows - item * PANEL),
+      quantize_rows<127>(a, item * PANEL, std::min<int64_t>(PANEL, a.rows - item * PANEL),
                     [&](int64_t row, int64_t g, auto& block) { blocks[block_index(row, g, a.rows, groups)] = block; });
     for (int64_t item = std::max(begin, strips); item < end; item++)
-      quantize_rows(b, (item - strips) * PANEL, PANEL, [&](int64_t row, int64_t g, auto& block) {
+      quantize_rows<ZERO - 1>(b, (item - strips) * PANEL, PANEL, [&](int64_t row, int64_t g, auto& block) {
         uint32_t* to = w + (row / PANEL * groups + g) * (GEMM_GROUP / 4 + 2) * PANEL + row % PANEL;
-        for (int32_t quad : block.quads) *to = quad ^ 0x80808080, to += PANEL;  // weights are unsigned
+        constexpr uint32_t EACH = 0x01010101;
+        for (int32_t quad : block.quads) *to = (quad ^ ZERO * EACH) & (2 * ZERO - 1) * EACH, to += PANEL;
         store(to, block.scale);
-        store(to + PANEL, -128 * block.scale);
+        store(to + PANEL, -ZERO * block.scale);
       });
   });
   const int64_t band = std::max<int64_t>(1, 6000 / groups / TILE) * TILE;  // rows of a that stay in the L2 cache
   for (int64_t row = 0; row < a.rows; row += band)
-    multiply_blocks<8>(layout, w, blocks + row * groups, std::min(band, a.rows - row), y + row * b.rows);
+    multiply_blocks<GEMM_BITS>(layout, w, blocks + row * groups, std::min(band, a.rows - row), y + row * b.rows);
 }
 
 // Calls f(offset of the row) for each row.
