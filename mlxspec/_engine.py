@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -85,11 +85,13 @@ class Engine:
         best, target = self._methods[0], self._target
         return Calibration(best.share, [target.backend.name, target.signature, best.name, best.identity])
 
-    def _sequence(self, options: Options) -> Sequence:
+    def _sequences(self, options: Options) -> Callable[[], Sequence]:
+        """Makes empty sequences. Cache settings that this model cannot use are refused at once."""
         quantization = None
         if options.kv_bits:
             quantization = KVQuantization(options.kv_bits, options.kv_group_size, options.quantized_kv_start)
-        return Sequence(self._target, self._team(options), quantization)
+            self._target.make_cache(quantization)
+        return partial(Sequence, self._target, self._team(options), quantization)
 
     def _request(self, prompt: Prompt, options: Options) -> "Request":
         """It does no MLX work, so any thread may call it."""
@@ -124,8 +126,7 @@ class Conversation:
 
     def __init__(self, engine: Engine, **changes: Any) -> None:
         self.engine, self.options = engine, engine._defaults.updated(changes)
-        self.policy, self.sequence = engine._policy(self.options), engine._sequence(self.options)
-        self.cache = PromptCache(partial(engine._sequence, self.options), most=1)
+        self.policy, self.cache = engine._policy(self.options), PromptCache(engine._sequences(self.options), most=1)
 
     def stream(
         self, prompt: Prompt, progress: Progress = lambda done, total: None, goes_on: bool = False

@@ -13,6 +13,7 @@ from ._drafters.ngram import NGRAM
 from ._drafters.sources import Wishes
 from ._engine import Engine
 from ._errors import MlxspecError, brief, log
+from ._metal import matmul
 from ._model.model import Model
 from ._model.parts import weight_bytes
 from ._options import Options
@@ -65,6 +66,8 @@ def load(
         if options.method != "auto" or draft_model is not None:
             raise MlxspecError(f"{problem} for it. Use --method none, without --draft-model.")
         log.warning(f"{problem} for it: decoding plainly. --method none hides this notice.")
+    if matmul.applies(backend):
+        ready.matmul_trial = matmul.adopt(ready.network)
     methods = []
     if not ready.rigid_kinds:
         methods = [*(candidate.finish(ready) for candidate in candidates), NGRAM, suffix.method()]

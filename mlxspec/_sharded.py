@@ -46,5 +46,6 @@ def load_shard(settings: dict[str, Any], ranks: mx.distributed.Group) -> Engine:
         alone: dict[str, Any] = {"method": "none", "draft_model": None, "draft_vocab": None}
         with silenced():
             engine = load(**settings | alone)
-    engine._target.tap(FINAL)  # so that every rank runs every layer of a prompt, whatever its drafter needs
+    engine._target.tap(FINAL)
+    engine._target.sharded = True
     return engine

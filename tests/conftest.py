@@ -1,7 +1,9 @@
+import itertools
 import json
 import logging
 import sys
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from tiny import language
 
 from mlxspec._cli.app import run
 from mlxspec._control import calibration
+from mlxspec._control.controller import Controller
 from mlxspec._train import collect, workspace
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -24,7 +27,8 @@ def pytest_addoption(parser):
 
 @pytest.fixture(autouse=True)
 def calibrations(tmp_path_factory, monkeypatch):
-    """Each test starts with nothing learned, and leaves nothing in the user's cache."""
+    """Each test starts with nothing learned, and leaves nothing in the user's cache. Every round takes one second."""
+    monkeypatch.setattr("mlxspec._engine.Controller", partial(Controller, clock=itertools.count().__next__))
     folder = tmp_path_factory.mktemp("calibrations")
     monkeypatch.setattr(calibration, "folder", lambda: folder)
     return folder

@@ -42,6 +42,7 @@ def written(folder, change=lambda tensors: {}):
 def test_a_healthy_pairing(checked, cli, tmp_path):
     failed, report = checked("--model", written(tmp_path), *PROMPTS)
     found = {finding["name"]: finding["detail"] for finding in report["findings"]}
+    found.pop("Metal matmul", None)
     assert not failed and list(found) == ["tokenizers", "size ratio", "memory", "output", "acceptance", "break-even"]
     assert found["acceptance"].startswith("100%") and found["output"].startswith("48 tokens equal")
     assert cli("check", "--model", tmp_path, *PROMPTS, "-m", 8).out.splitlines()[-1].startswith("Healthy.")
@@ -79,9 +80,17 @@ def test_a_planted_fault_is_named(checked, tmp_path, plant, name):
     assert list(failed) == ["acceptance", name]
 
 
+def halved(tensors):
+    """The same head with norm weights near a half, as real ones have. Those near 1 hardly mind a shift."""
+    names = ["mtp.pre_fc_norm_embedding.weight", "mtp.pre_fc_norm_hidden.weight"]
+    return {name: (tensors[name] + 1) / 2 - 1 for name in names} | {"mtp.fc.weight": 2 * tensors["mtp.fc.weight"]}
+
+
 @pytest.mark.parametrize("hidden", [False, True])
 def test_a_norm_shift_is_named_even_where_loading_cannot_see_it(checked, cli, tmp_path, hidden):
-    assert cli("convert", "--hf-path", written(tmp_path / "source"), "--mlx-path", tmp_path / "model").status == 0
+    assert (
+        cli("convert", "--hf-path", written(tmp_path / "source", halved), "--mlx-path", tmp_path / "model").status == 0
+    )
     path = str(tmp_path / "model/mtp.safetensors")
     tensors, metadata = mx.load(path, return_metadata=True)
     tensors = {name: x - ("norm" in name) for name, x in tensors.items()}
@@ -148,7 +157,7 @@ def test_a_divergence_is_a_tie_or_a_bug_by_its_margin(checkpoint, tmp_path):
 
 def test_this_machine_is_healthy(checked, backend):
     failed, report = checked("--backend", backend)
-    assert not failed and len(report["findings"]) == 10
+    assert not failed and sum("float" in finding["name"] for finding in report["findings"]) == 9
 
 
 def test_the_machine_check_finds_broken_rollback(checked, monkeypatch):

@@ -40,7 +40,7 @@ def type_in(monkeypatch, data):
 
 def test_text_goes_to_standard_output_and_figures_to_standard_error(checkpoint, cli):
     folder = checkpoint("llama")
-    command = ["generate", "--model", folder, "-md", folder, *RAW, "-m", 20]
+    command = ["generate", "--model", folder, "-md", folder, *RAW, "-m", 20, "--num-draft-tokens", 3]
     result, shown, coloured = cli(*command, "--json").json(), cli(*command), cli(*command, "--color")
     assert set(KEYS.split()) <= result.keys() and result["tokens"] == plain(folder, count=20)[0]
     assert shown.out == result["text"] + "\n" == re.sub(r"\x1b\[(32|0)m", "", coloured.out) != coloured.out

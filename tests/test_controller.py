@@ -149,7 +149,7 @@ def test_within_five_percent_when_the_costs_shift_mid_reply(before, after, chanc
 def test_a_useless_drafter_is_probed_cheaply_and_used_once_it_is_right():
     machine = Machine(CURVES["M5"], 0.1, [0.0] * 400 + [0.95] * 400, length=800)
     machine.controlled()
-    assert 2 <= sum(rows > 1 for rows in machine.rows[50:390]) <= 20
+    assert 2 <= sum(rows > 1 for rows in machine.rows[50:390]) <= 0.015 * 340 / 0.155  # what one probe costs
     assert len(machine.rows) < 400 + 400 / 2
 
 
@@ -175,7 +175,7 @@ def test_passes_are_queued_ahead_while_nothing_drafts():
             super().learn(rounds, tokens, queued, ahead)
 
     machine.run(Watched(Calibration(0.05), clock=lambda: machine.now), [machine.method, NGRAM])
-    assert sum(waits) < 0.15 * len(waits)
+    assert sum(waits) < 0.25 * len(waits)  # a probe takes two
 
 
 @pytest.mark.parametrize("cap", [1, 3])

@@ -387,7 +387,11 @@ def test_bad_flags_are_refused_before_the_model_loads(cli):
 
 @pytest.mark.parametrize(
     ("name", "flags"),
-    [("llama", ["--num-draft-tokens", 3, "--tree-nodes", 5]), ("qwen3_5", ["--temp", 0.8, "--seed", 3])],
+    [
+        ("llama", ["--num-draft-tokens", 3, "--tree-nodes", 5]),
+        ("qwen3_5", ["--temp", 0.8, "--seed", 3, "--num-draft-tokens", 2]),
+        ("qwen3", []),
+    ],
 )
 def test_two_ranks_give_one_ranks_tokens(checkpoint, cli, tmp_path, name, flags):
     model = checkpoint(name, num_key_value_heads=2)
@@ -408,4 +412,4 @@ def test_two_ranks_give_one_ranks_tokens(checkpoint, cli, tmp_path, name, flags)
     done = subprocess.run(list(map(str, launch)), capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL)
     assert done.stdout.count('"tokens"') == 1, done.stderr
     sharded = json.loads(done.stdout)
-    assert sharded["tokens"] == cli(*command).json()["tokens"] and sharded["drafted"] > 0
+    assert sharded["tokens"] == cli(*command).json()["tokens"] and (sharded["drafted"] > 0 or not flags)

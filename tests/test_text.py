@@ -81,7 +81,9 @@ def test_text_is_not_held_longer_than_needed(checkpoint):
 
 def test_sentencepiece_tokenizers_are_compared_by_content(spm_folder, tmp_path):
     twin = write_sentencepiece_model(tmp_path / "twin", CORPUS)
-    result = mlxspec.load(spm_folder, draft_model=twin).generate(PROMPT, max_tokens=10, extra_eos_token=[])
+    result = mlxspec.load(spm_folder, draft_model=twin).generate(
+        PROMPT, max_tokens=10, num_draft_tokens=3, extra_eos_token=[]
+    )
     assert result.tokens == plain(spm_folder, count=10)[0] and result.accepted
 
     other = write_sentencepiece_model(tmp_path / "other", [line[::-1] for line in CORPUS])

@@ -50,7 +50,7 @@ def bench(settings: dict[str, Any], sweep: Sweep, log: Path | None, progress: Pr
         raise MlxspecError(f"--repeats must be from 1 to {MAX_REPEATS}, not {sweep.repeats}.")
     loaded = engines(settings, sweep.other_drafters)
     engine = next(iter(loaded.values()))
-    tasks, notes = suite.tasks(engine, sweep.prompts, sweep.contexts), []
+    tasks, notes = suite.tasks(engine, sweep.prompts, sweep.contexts), list(filter(None, [engine._target.matmul_trial]))
     timed = [arms.plain(engine), *[arms.plain(engine, arms.CONTROL)] * sweep.control]
     timed += arms.ours(loaded, sweep.methods, sweep.depths)
     identities = [[method.identity for method in each._methods] for each in loaded.values()]

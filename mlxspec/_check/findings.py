@@ -18,6 +18,10 @@ class Finding:
     detail: str
 
 
+def metal_matmul(trial: str) -> Finding:
+    return Finding("Metal matmul", "warning" if " failed " in trial else "ok", trial)
+
+
 def same_output(name: str, engine: Engine, runs: list[tuple[list[int], list[int], list[int]]]) -> Finding:
     """Each run is a prompt, plain decoding's greedy reply, and the reply with drafting."""
     ties = []
@@ -38,7 +42,7 @@ def same_output(name: str, engine: Engine, runs: list[tuple[list[int], list[int]
 
 def _margin(engine: Engine, tokens: list[int], picks: list[list[int]]) -> tuple[float, float]:
     """The gap between the logits of two picks after `tokens`, and the gap that rounding may flip."""
-    sequence, target = engine._sequence(engine._defaults.updated({"method": "none"})), engine._target
+    sequence, target = engine._sequences(engine._defaults.updated({"method": "none"}))(), engine._target
     sequence.resume(tokens)
     sequence.prefill(tokens, engine._defaults.prefill_step_size, lambda *_: None)
     logits = np.array(target.forward(mx.array(tokens[-1:]), sequence.cache).logits[0].astype(mx.float32))

@@ -23,9 +23,10 @@ from .._engine import Engine
 from .._errors import brief, silenced
 from .._heads.mtp import FAMILIES, MTPHead
 from .._load import load
+from .._metal import matmul
 from .._model.cache import Cache
 from .._views import view
-from .findings import Finding, same_output
+from .findings import Finding, metal_matmul, same_output
 
 VOCABULARY, LENGTH = 256, 24
 PROMPT = [3, 14, 15, 92, 65, 35, 89, 79, 3, 14, 15, 92]
@@ -123,6 +124,11 @@ def _checks(kind: str, dtype: mx.Dtype, backend: str) -> dict[str, Callable[[], 
 def check(backend: str) -> Iterator[Finding]:
     _backend.require_known(backend)
     yield Finding("back end", "ok", _backend.choose(backend).name)
+    if matmul.applies(backend):
+        layers = [nn.QuantizedLinear(5120, 8192, bias=False, bits=bits) for bits in (4, 4, 4, 4, 8, 8)]
+        (holder := nn.Sequential(*layers)).set_dtype(mx.float16)
+        mx.eval(holder)
+        yield metal_matmul(matmul.adopt(holder))
     for kind in CONFIGS:
         for dtype in (mx.float32, mx.float16, mx.bfloat16):
             name, doing = f"{kind}, {str(dtype).rpartition('.')[2]}", "loading"

@@ -16,7 +16,7 @@ from .._load import load, with_drafter
 from .._pairing import lost_head
 from .._text.prompt import Prompt
 from . import faults
-from .findings import Finding, same_output
+from .findings import Finding, metal_matmul, same_output
 
 CATEGORIES = ("chat", "code", "math", "json")
 DEPTH = 3
@@ -54,6 +54,8 @@ def check(settings: dict[str, Any], given: list[str]) -> Iterator[Finding]:
         if one.rounds and one.generation_tps and plain.generation_tps:
             costs.append(plain.generation_tps / one.generation_tps * (len(one.tokens) - 1) / one.rounds)
     yield _memory()
+    if engine._target.matmul_trial:
+        yield metal_matmul(engine._target.matmul_trial)
     yield same_output("output", engine, runs)
     if method.looks_up or not tried:
         yield Finding("acceptance", "ok" if method.looks_up else "warning", f"{stood} of {tried} first guesses stood.")

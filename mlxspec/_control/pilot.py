@@ -29,6 +29,7 @@ class Load:
     rows: int
     tokens: float
     extra: float  # all costs but the rows'
+    may_probe: bool = True  # only one sequence of a round may
 
     def cost(self, guesses: int = 0, extra: float = 0.0) -> float:
         return self.prices.rows[self.rows + guesses] + self.extra + extra
@@ -55,7 +56,7 @@ class Pilot:
         self.offer: Draft | None = None  # the lookup's guesses for this round, used or not
         self.confidences: list[float] = []  # of this round's guesses, if they were watched
         self.waiting_pays = 0.0  # what rounds have lately gained by not being queued ahead, in plain steps
-        self.hopeful = False  # whether a probe is free, because the last one was right
+        self.hopeful = False  # whether a probe is free, because the last was right against the odds
         self.probe_cost = 0.0
 
     def plan(self, load: Load, plain: bool) -> Plan:
@@ -173,8 +174,10 @@ class Pilot:
         return keep, keep and max(profits) > profits[0]
 
     def _may_probe(self, method: Method, load: Load) -> bool:
-        each = load.prices.each
-        cost = load.cost(1, each.drafts + each.steps + each.waits) - load.cost() + self._catch_up(method, load)
+        if not load.may_probe:
+            return False
+        each, load.may_probe = load.prices.each, False
+        cost = load.cost(1, each.drafts + each.steps + 2 * each.waits) - load.cost() + self._catch_up(method, load)
         self.probe_cost, calibration = cost, self.calibration
         calibration.credit = min(calibration.credit + PROBE_SHARE, PROBE_MOST * HORIZON)
         return self.hopeful or cost <= min(calibration.credit, PROBE_MOST * self._horizon())
@@ -190,7 +193,7 @@ class Pilot:
             return
         if plan.probe:
             self.calibration.credit = max(0.0, self.calibration.credit - self.probe_cost)
-        self.hopeful = plan.probe and stood > 0
+        self.hopeful = plan.probe and stood > 0 and self._chances(method, 1)[0] < FIRST_CHANCE
         if plan.budget.nodes:
             for level, chance in enumerate(self._chances(method, min(stood + 1, plan.budget.depth))):
                 self.odds.count(self._tree(method, plan.budget), (level < stood) - chance, 1 - chance)

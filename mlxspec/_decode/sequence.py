@@ -68,7 +68,8 @@ class Sequence:
         self.cache.reserve(min(len(prompt) - start, self.cache.room()))
         hidden = self.target.forward(mx.array(prompt[start : start + rows]), self.cache).hidden
         self._extend(prompt[start + 1 : start + rows + 1], hidden)
-        mx.eval(self.cache.arrays(), hidden, self.team.prefill())
+        # Every shard must run every layer, whether or not it has a drafter that needs the last.
+        mx.eval(self.cache.arrays(), self.team.prefill(), hidden if self.target.sharded else [])
         if self.cache.length in marks:
             self.cache.mark()
         mx.clear_cache()

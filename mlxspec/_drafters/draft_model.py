@@ -44,7 +44,7 @@ class SmallModel(Drafter):
         step = min(CATCH_UP, self.model.backend.max_prefill_step)
         while (missing := len(self.tokens) - self.cache.length) > SHORT:
             self._run(mx.array(self.tokens[self.cache.length :][: min(step, missing - 1)]))
-            mx.eval(self.cache.arrays())
+            mx.async_eval(self.cache.arrays())
         return self._run(mx.array(self.tokens[self.cache.length :]))[-1:]
 
     def propose(self, budget: Budget, sampler: Sampler) -> Draft:

@@ -50,6 +50,8 @@ class Model:
         self._replayable = recurrent.record(network) > 0
         self.no_trees = trees.obstacle(network, config.get("model_type"))  # a reason, or None
         self.shares_passes = config.get("model_type") in batch.FAMILIES
+        self.sharded = False
+        self.matmul_trial: str | None = None  # on a Mac, what came of trying our Metal matmul
         self._branches = self._batches = False
         self._taps: set[int] = set()
         self._unpack: dict[tuple[int, int], bool] = {}

@@ -44,8 +44,7 @@ class Scheduler:
     def __init__(self, engine: Engine, limits: Limits) -> None:
         self.engine, self.limits, self.metrics = engine, limits, Metrics()
         self.decoder = Decoder(engine._policy(engine._defaults))
-        self.cache = PromptCache(partial(engine._sequence, engine._defaults), limits.cache_entries, limits.cache_bytes)
-        self.cache.fresh()  # refuses cache settings that this model cannot use
+        self.cache = PromptCache(engine._sequences(engine._defaults), limits.cache_entries, limits.cache_bytes)
         self.stopping = False
         self.seats: list[Seat] = []
         self.waiting: list[Ticket] = []

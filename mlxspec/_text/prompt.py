@@ -36,11 +36,11 @@ def encode(prompt: Prompt, tokenizer: Any, options: Options, vocab_size: int, co
 
 
 def boundaries(prompt: Prompt, tokens: list[int], tokenizer: Any, options: Options) -> list[int]:
-    """Lengths from which a later prompt may well go on: just before the ends of the first and the last messages.
+    """Lengths from which a later prompt may well go on: the ends of the first and the last messages.
 
     Templates rewrite what follows the last message, or drop it.
     """
-    ends = [at for at, token in enumerate(tokens) if token in tokenizer.eos_token_ids]
+    ends = [at for at, token in enumerate(tokens[:-1], 1) if token in tokenizer.eos_token_ids]
     if not ends and isinstance(prompt[0], Mapping):  # its messages end with some other token
         settings = {**(options.chat_template_config or {}), "add_generation_prompt": False}
         bare = options.updated({"chat_template_config": settings})
