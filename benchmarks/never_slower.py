@@ -19,7 +19,7 @@ from mlxspec._bench.summary import summarise
 from mlxspec._checkpoint.output import write_text
 from mlxspec._control.calibration import Calibration
 
-FIXED = ["ngram:3", "ngram:7", "ngram:15", "draft-model:1", "draft-model:2", "draft-model:3", "draft-model:5"]
+FIXED = ["ngram:3", "ngram:7", "ngram:15", "draft-model:1", "draft-model:2", "draft-model:3"]
 PAIRS, TEMPERATURE = 7, 0.8
 
 
@@ -41,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--draft-model", type=Path, required=True, help="a folder")
-    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--max-tokens", type=int, default=48)
     parser.add_argument("--log", type=Path, required=True)
     parser.add_argument("--report", type=Path, help="an HTML file to write")
     args = parser.parse_args()

@@ -214,7 +214,7 @@ def test_what_was_learned_is_kept_between_runs():
 
 DAMAGE = [b"", b"\xff\x00", b"[]", b'{"version": "1"}', b"[" * 100_000]
 DAMAGE += [{"prices": [1]}, {"credit": float("nan")}, {"odds": {"a": 1}}, {"odds": {"a": [1, -3]}}, {"odds": []}]
-DAMAGE += [{"covariance": (-np.eye(21)).tolist()}]
+DAMAGE += [{"covariance": (-np.eye(22)).tolist()}]
 
 
 @pytest.mark.parametrize("damage", DAMAGE, ids=range(len(DAMAGE)))

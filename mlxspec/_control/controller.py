@@ -1,15 +1,17 @@
 """The policy behind `auto`: it has a pilot plan for each reply, and times the rounds that they share."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import repeat
 
 from .._decode.job import Job, Plan, Round
 from .._decode.loop import Policy
 from .calibration import Calibration
-from .costs import ANCHOR, Work
+from .costs import ANCHOR, Prices, Work
 from .pilot import TREES, Load, Pilot
 
 DEFAULT_CAP = 31  # guesses in a draft
+DRAW_EVERY = 3  # rounds. After a pass has emptied the CPU's caches, NumPy's first call takes half a millisecond.
 
 
 class Controller(Policy):
@@ -18,14 +20,21 @@ class Controller(Policy):
     ) -> None:
         self.calibration, self.cap, self.clock = calibration, DEFAULT_CAP if cap is None else cap, clock
         self.pilots: dict[Job, Pilot] = {}
+        self.draws: Iterator[Prices] = iter(())
+        self.timings: list[tuple[int, Work, float]] = []  # that the costs have not yet seen
         self.began = self.ended = 0.0
 
     def plan(self, jobs: list[Job]) -> list[Plan]:
         self.began, costs = self.clock(), self.calibration.costs
         if self.pilots.keys() != set(jobs):
             self.pilots = {job: self.pilots.get(job) or Pilot(job, self.calibration, self.cap) for job in jobs}
+            self._update()
             costs.unsettle()
-        prices = costs.draw(len(jobs) * (1 + max(self.cap, TREES[-1].nodes)))
+            self.draws = iter(())
+        if (prices := next(self.draws, None)) is None:
+            self._update()
+            prices = costs.draw(len(jobs) * (1 + max(self.cap, TREES[-1].nodes)))
+            self.draws = repeat(prices, DRAW_EVERY - 1)
         load = Load(prices, len(jobs), len(jobs), prices.each.waits + (len(jobs) - 1) * prices.each.others)
         return [self.pilots[job].plan(load, costs.unanchored >= ANCHOR) for job in jobs]
 
@@ -41,9 +50,16 @@ class Controller(Policy):
         steady = queued == ahead and (not queued or paused < 0.1 * seconds)
         if steady and all(verified.job.reply.rounds for verified in rounds):
             rows = sum(1 + verified.guesses for verified in rounds)
-            self.calibration.costs.observe(rows, Work(*map(sum, zip(*work, strict=True))), seconds + queued * paused)
-        if any(verified.job.reply.finish_reason for verified in rounds):
+            self.timings.append((rows, Work(*map(sum, zip(*work, strict=True))), seconds + queued * paused))
+        ended = any(verified.job.reply.finish_reason for verified in rounds)
+        if ended or self.calibration.costs.unanchored >= ANCHOR:
+            self._update()
+        if ended:
             self.calibration.save()
+
+    def _update(self) -> None:
+        while self.timings:
+            self.calibration.costs.observe(*self.timings.pop(0))
 
 
 def _drafting(verified: Round, watched: int) -> Work:
@@ -52,4 +68,6 @@ def _drafting(verified: Round, watched: int) -> Work:
         return Work(sampled=sampled)
     if plan.budget.nodes:
         return Work(sampled=sampled, drafts=1, trees=1, levels=plan.budget.depth, behind=verified.behind)
-    return Work(sampled=sampled, drafts=1, steps=watched or verified.guesses, behind=verified.behind)
+    return Work(
+        sampled=sampled, drafts=1, steps=watched or verified.guesses, watches=watched > 0, behind=verified.behind
+    )

@@ -9,6 +9,7 @@ draw of the prices, so a choice that may have become the best is tried, and one 
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ FORGET = 1 / 2000  # of the certainty about prices, in one round
 SHAKEN = 0.15  # the same, after a surprise
 ANCHOR = 64  # rounds: a plain step is timed at least this often, since every promise is relative to one
 DARING = 0.8  # how far a draw strays, in standard deviations
+LEAP = 0.6  # the least share of its mean that a far row's price is drawn at: trying many rows in vain is dear
 LEAST_ROW = 0.004
 
 
@@ -31,12 +33,14 @@ class Work(NamedTuple):
     sampled: float = 0  # guesses that are checked by sampling
     drafts: float = 0  # times that a drafter with weights was asked
     steps: float = 0  # its guesses in chains
+    watches: float = 0  # chains whose guesses were read one by one, which leaves the device idle
     trees: float = 0
     levels: float = 0  # of those trees
     behind: float = 0  # tokens that it had to catch up on
 
 
 PARTS = len(Work._fields)
+FAR = PARTS + 4  # the first price of rows past the fifth
 
 
 class Prices(NamedTuple):
@@ -44,16 +48,18 @@ class Prices(NamedTuple):
     each: Work
 
 
-def _spans(rows: int | np.ndarray) -> np.ndarray:
-    return np.clip(np.asarray(rows)[..., None] - KNOTS[:-1], 0, np.diff(KNOTS))
+@lru_cache(maxsize=64)
+def _spans(most: int) -> np.ndarray:
+    """For each number of rows up to `most`, how many of them have each price."""
+    return np.clip(np.arange(most + 1.0)[:, None] - KNOTS[:-1], 0, np.diff(KNOTS))
 
 
 class Costs:
     def __init__(self, share: float) -> None:
         """`share` is the size of the weights that a draft step reads, as a share of the target's."""
         step = 1.5 * share + 0.01
-        guess = Work(0.03, 0.05, 0.01, 0.01, step, 0.15, 1.5 * step + 0.02, share / 8)
-        doubt = Work(0.03, 0.03, 0.02, step / 2 + 0.02, step / 2 + 0.01, 0.08, step / 2 + 0.02, share / 12 + 1e-4)
+        guess = Work(0.03, 0.05, 0.01, 0.01, step, 0.04, 0.15, 1.5 * step + 0.02, share / 8)
+        doubt = Work(0.03, 0.03, 0.02, step / 2 + 0.02, step / 2 + 0.01, 0.05, 0.08, step / 2 + 0.02, share / 12 + 1e-4)
         at = np.arange(len(KNOTS) - 1)
         # Rows' prices rise and fall together, the more so the nearer they are.
         rows = 0.1**2 + 0.1**2 * np.exp(-np.abs(at[:, None] - at) / 2)
@@ -72,17 +78,18 @@ class Costs:
         self.spread[0, 0] += variance
 
     def observe(self, rows: int, work: Work, seconds: float) -> None:
-        amounts = np.concatenate([work, _spans(rows)])
-        steps = max(1 + amounts @ self.mean[1:], 0.5)
+        slope = np.array([0.0, *work, *_spans(rows)[rows].tolist()])
+        steps = max(1 + float(slope @ self.mean), 0.5)
+        slope /= steps
+        slope[0] = 1
         spread = (1 - FORGET) * self.spread + FORGET * self.prior
         spread[0, 0] += DRIFT**2
-        slope = np.concatenate([[1.0], amounts / steps])
         pull = spread @ slope
-        surprise = math.log(max(seconds, 1e-9) / steps) - self.mean[0]
-        variance = slope @ pull + NOISE**2
+        surprise = math.log(max(seconds, 1e-9) / steps) - float(self.mean[0])
+        variance = float(slope @ pull) + NOISE**2
         excess = surprise / (OUTLIER * math.sqrt(variance))
         variance *= max(1.0, abs(excess))
-        self.mean, self.spread = self.mean + pull * (surprise / variance), spread - np.outer(pull, pull / variance)
+        self.mean, self.spread = self.mean + pull * (surprise / variance), spread - pull[:, None] * (pull / variance)
         if excess < -1.5 or min(excess, self._surprise) > 1:  # one slow round may be a hiccup; a fast one is news
             self.spread = (1 - SHAKEN) * self.spread + SHAKEN * self.prior
             self.unsettle(0.01)
@@ -95,7 +102,8 @@ class Costs:
         size = len(self.mean) - 1
         root = np.linalg.cholesky(self.spread[1:, 1:] + 1e-9 * np.eye(size))
         drawn = self.mean[1:] + DARING * (root @ self._random.standard_normal(size))
+        drawn[FAR:] = np.maximum(drawn[FAR:], LEAP * self.mean[1 + FAR :])
         counts = np.arange(rows + 1)
         least = LEAST_ROW * np.maximum(counts - 1, 0)
-        curve = 1 + least + np.maximum.accumulate(_spans(counts) @ drawn[PARTS:] - least)
+        curve = 1 + least + np.maximum.accumulate(_spans(rows) @ drawn[PARTS:] - least)
         return Prices(curve.tolist(), Work(*np.maximum(drawn[:PARTS], 0).tolist()))

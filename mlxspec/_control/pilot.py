@@ -13,10 +13,11 @@ from .odds import Odds
 
 MATCHES = (2, 3, 4, 6, 9, 14, 22, 32)  # match lengths at which a new kind of guess begins
 CONFIDENCES = (0.0, 0.15, 0.3, 0.45, 0.6, 0.75, 0.9, 0.98)
+DEPTHS = 3  # guesses deeper than this are of one kind
 TREES = (Budget(2, 5), Budget(3, 7), Budget(4, 11), Budget(5, 15))
 FIRST_CHANCE = 0.65  # of a drafter that has never been tried
 RESCUE = 0.3  # of the misses of a chain, the share that an untried tree is taken to avoid
-WATCHED = 0.15  # plain steps: guesses that cost more than this are worth a host read each, to stop in time
+WATCHING_SAVES = 0.25  # of one guess's cost, by stopping a doubtful chain and extending a confident one
 HORIZON = 64  # tokens that a reply is expected to run on for, at least
 PROBE_SHARE, PROBE_MOST = 0.007, 0.05  # of all time, and of the horizon for one probe
 
@@ -85,22 +86,22 @@ class Pilot:
         return 0.0 if self.job.sampler.greedy else load.prices.each.sampled
 
     def _match(self, method: Method, length: int) -> tuple[str, float]:
-        """A kind of guess and its prior, as in the next two."""
+        """A kind of guess, and its prior."""
         floor = MATCHES[max(0, bisect.bisect(MATCHES, length) - 1)]
         return f"{method.name} {self.mode} match {floor}", floor / (floor + 3.5)
 
-    def _depth(self, method: Method, level: int) -> tuple[str, float]:
-        level = min(level, 2)
-        prior = self.odds.chance(*self._depth(method, level - 1)) if level else FIRST_CHANCE
-        return f"{method.name} {self.mode} depth {level + 1}", prior
+    def _depth(self, method: Method, level: int) -> str:
+        return f"{method.name} {self.mode} depth {min(level + 1, DEPTHS)}"
 
     def _confidence(self, method: Method, confidence: float) -> tuple[str, float]:
         floor = CONFIDENCES[bisect.bisect(CONFIDENCES, confidence) - 1]
         return f"{method.name} {self.mode} confidence {floor}", 0.2 + 0.78 * floor
 
     def _chances(self, method: Method, depth: int) -> list[float]:
-        known = [self.odds.chance(*self._depth(method, level)) for level in range(3)]
-        return (known + known[-1:] * depth)[:depth]
+        known = [FIRST_CHANCE]  # each depth's estimate is the prior of the next
+        for level in range(min(depth, DEPTHS)):
+            known.append(self.odds.chance(self._depth(method, level), known[-1]))
+        return known[1:] + known[-1:] * (depth - DEPTHS)
 
     def _lookups(self, method: Method, load: Load, most: int) -> list[Choice]:
         """A lookup costs nothing, so it always runs, and the choice is how much of its draft to verify."""
@@ -144,7 +145,8 @@ class Pilot:
                     gain += reach
                 choices.append(priced(tree, gain, each.trees + tree.depth * each.levels))
         best = max(choices, key=lambda choice: choice.rate)
-        if best.plan.budget.nodes or (load.cost(best.guesses, best.extra) - load.cost()) / best.guesses < WATCHED:
+        saved = WATCHING_SAVES * (load.cost(best.guesses, best.extra) - load.cost()) / best.guesses
+        if best.plan.budget.nodes or saved <= each.watches:
             return best
         judge = partial(self._judge, method, replace(load), best.rate, chances)
         return replace(best, plan=Plan(method, Budget(most, judge=judge)))
@@ -177,7 +179,11 @@ class Pilot:
         if not load.may_probe:
             return False
         each, load.may_probe = load.prices.each, False
-        cost = load.cost(1, each.drafts + each.steps + 2 * each.waits) - load.cost() + self._catch_up(method, load)
+        cost = (
+            load.cost(1, each.drafts + each.steps + each.watches + 2 * each.waits)
+            - load.cost()
+            + self._catch_up(method, load)
+        )
         self.probe_cost, calibration = cost, self.calibration
         calibration.credit = min(calibration.credit + PROBE_SHARE, PROBE_MOST * HORIZON)
         return self.hopeful or cost <= min(calibration.credit, PROBE_MOST * self._horizon())
@@ -206,4 +212,4 @@ class Pilot:
                     self.odds.count(kind[0], hit)
                 else:  # it was dropped unseen
                     hit = self.odds.chance(*kind)
-            self.odds.count(self._depth(method, level)[0], hit)
+            self.odds.count(self._depth(method, level), hit)
