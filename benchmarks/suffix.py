@@ -16,6 +16,7 @@ TASKS = [
     f"Write a Python function `{verb}_user(db, user_id)` with a docstring and logging." for verb in ("get", "delete")
 ]
 TASKS += [f"Add a docstring to each function.\n\n{FILE}"]
+DEPTHS = (("none", 0), ("ngram", 4), ("suffix", 15))
 CONTEXTS = (2_000, 10_000, 100_000)
 
 
@@ -37,7 +38,7 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     engine = mlxspec.load(parser.parse_args().model, max_tokens=96)
     engine.generate("Hello", max_tokens=4)  # warm up
-    runs = [{name: engine.generate(task, method=name) for name in ("none", "ngram", "suffix")} for task in TASKS * 3]
+    runs = [{name: engine.generate(task, method=name, num_draft_tokens=n) for name, n in DEPTHS} for task in TASKS * 3]
     assert all(result.tokens == run["none"].tokens for run in runs for result in run.values())
     rows = []
     for name in ("ngram", "suffix"):

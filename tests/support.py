@@ -1,6 +1,7 @@
 """Oracles, and drafters whose guesses a test controls."""
 
 import itertools
+import subprocess
 import sys
 from dataclasses import replace
 from functools import cache, partial
@@ -116,6 +117,14 @@ def assert_drafts_match(engine, stored, suffix="", tolerance=3e-3):
             # Tokens that a head does not score have no probability here; some references give them a floor.
             floor = expected == expected.min(axis=-1, keepdims=True)
             np.testing.assert_allclose(logits, np.where(floor & np.isinf(logits), -np.inf, expected), atol=tolerance)
+
+
+def peak_gb(model, tokens):
+    """The peak of a process of its own that reads a prompt and fills this context."""
+    code = "import mlxspec, sys; engine = mlxspec.load(sys.argv[1]); "
+    code += "print(engine.generate([7, 8] * int(sys.argv[2]), max_tokens=16).peak_memory)"
+    command = [sys.executable, "-c", code, str(model), str(tokens // 2 - 8)]
+    return float(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
 def chi_squared_fits(counts, probabilities):

@@ -2,12 +2,11 @@
 
 import json
 import shlex
-import subprocess
-import sys
 import tomllib
 
 import pytest
 import tiny
+from support import linux_only, peak_gb
 
 from mlxspec import _catalogue
 from mlxspec._checkpoint import hub
@@ -22,14 +21,6 @@ def offline(monkeypatch):
 
 def by_bits(report):
     return {row["bits"]: row for row in report["quantizations"]}
-
-
-def measured_gb(model, tokens):
-    """The peak of a process of its own that reads a prompt and fills this context."""
-    code = "import mlxspec, sys; engine = mlxspec.load(sys.argv[1]); "
-    code += "print(engine.generate([7, 8] * int(sys.argv[2]), max_tokens=16).peak_memory)"
-    command = [sys.executable, "-c", code, str(model), str(tokens // 2 - 8)]
-    return float(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
 def test_the_27b_has_the_published_conversions_sizes(cli, offline):
@@ -79,11 +70,12 @@ def test_drafters_on_disk_are_found_and_the_commands_run(cli, tmp_path, monkeypa
     assert cli("generate", *chat[1:], "-m", 4, "--json").json()["method"].startswith("assistant")
 
 
+@linux_only
 @pytest.mark.parametrize("tokens", [512, 4096])
 def test_a_tiny_hybrids_memory_is_within_a_tenth(cli, checkpoint, tokens):
     model = checkpoint("qwen3_5", bits=4, hidden_size=256, intermediate_size=512, vocab_size=4096)
     (row,) = cli("plan", "--model", model, "--context", tokens, "--json").json()["quantizations"]
-    assert row["memory_gb"] == pytest.approx(measured_gb(model, tokens), rel=0.1)
+    assert row["memory_gb"] == pytest.approx(peak_gb(model, tokens), rel=0.1)
 
 
 def test_bad_input_is_refused(cli, tmp_path, checkpoint):

@@ -6,7 +6,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import linux_only, stock_model
+from support import linux_only, peak_gb, stock_model
 
 import mlxspec
 
@@ -116,3 +116,22 @@ def test_gpt2_drafts_for_smollm2_when_asked(converted, options):
     result = engine.generate(PROMPTS[1], num_draft_tokens=3, **options)
     assert result.tokens == engine.generate(PROMPTS[1], method="none", **options).tokens
     assert result.method == "draft-model" and result.accepted > 10
+
+
+@linux_only
+def test_the_shipped_head_is_accepted(converted, notices):
+    mlxspec.load(converted("360M"))
+    assert "--draft-model SmolLM2-360M-Instruct-mtp" in notices.text
+    engine = mlxspec.load(converted("360M"), draft_model="SmolLM2-360M-Instruct-mtp", max_tokens=32)
+    results = [engine.generate(prompt, num_draft_tokens=1) for prompt in PROMPTS[:10:2]]
+    assert results[0].tokens == engine.generate(PROMPTS[0], method="none").tokens == engine.generate(PROMPTS[0]).tokens
+    assert sum(result.accepted for result in results) >= 0.5 * sum(result.drafted for result in results)
+
+
+@linux_only
+@pytest.mark.parametrize("tokens", [512, 2048])
+def test_the_plans_memory_is_within_a_tenth(converted, cli, tokens):
+    (row,) = cli("plan", "--model", converted("135M"), "--context", tokens, "--json").json()["quantizations"]
+    measured = peak_gb(converted("135M"), tokens)
+    print(f"{row['memory_gb']:.3f} GB planned, {measured:.3f} measured")
+    assert row["memory_gb"] == pytest.approx(measured, rel=0.1)
