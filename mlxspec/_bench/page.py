@@ -1,6 +1,7 @@
 """The HTML report: one file, with no script and nothing to fetch. The template escapes all text."""
 
 import math
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,14 @@ WIDTH, LEFT, BAR, GAP = 760, 110, 11, 10
 Bar = tuple[str, float, float, float]  # its series, its value, and the ends of its range
 
 
-def _plot(title: str, groups: dict[str, list[Bar]], series: list[str], unit: str, mark: float | None) -> Any:
+def _plot(title: str, groups: dict[str, list[Bar]], colours: dict[str, str], unit: str, mark: float | None) -> Any:
     """Horizontal bars, in groups."""
     top = max([mark or 0, *(bar[3] for bars in groups.values() for bar in bars)]) or 1
     step = next(size for power in range(-2, 9) for m in (1, 2, 5) if top / (size := m * 10.0**power) <= 7)
     ticks = [index * step for index in range(math.ceil(top / step) + 1)]
     scale = (WIDTH - LEFT - 60) / ticks[-1]
-    colours = {name: COLOURS[index % len(COLOURS)] for index, name in enumerate(series)}
     legend, x, y = [], LEFT, 40
-    for name in series:
+    for name in dict.fromkeys(bar[0] for bars in groups.values() for bar in bars):
         if x + 7 * len(name) > WIDTH - 20:
             x, y = LEFT, y + 18
         legend.append((x, y, colours[name], name))
@@ -48,25 +48,26 @@ def _plot(title: str, groups: dict[str, list[Bar]], series: list[str], unit: str
     } | {"mark": mark and mark * scale}
 
 
-def _plots(name: str, totals: list[Row], rows: list[Row]) -> list[Any]:
+def _plots(name: str, totals: list[Row], rows: list[Row], colours: dict[str, str]) -> list[Any]:
     speed: dict[str, list[Bar]] = {}
     for row in rows + (totals if len(rows) > len(totals) else []):
         if row["arm"] != PLAIN and (figure := row["speedup"]):
             bar = row["arm"], figure["median"], *(figure[k if row["category"] else "median"] for k in ("least", "most"))
             speed.setdefault(row["category"] or "geometric mean", []).append(bar)
     depths: dict[str, list[Bar]] = {}
-    for row in totals:
+    for row in (row for row in totals if row["arm"] != PLAIN):
         for level, share in enumerate(row["acceptance_by_depth"][:6], 1):
             depths.setdefault(f"depth {level}", []).append((row["arm"], share, share, share))
-    series = [row["arm"] for row in totals if row["arm"] != PLAIN]
-    plots = [_plot(f"{name}: speed against plain decoding", speed, series, "x", 1)] if speed else []
-    return plots + ([_plot(f"{name}: share of guesses accepted", depths, series, "", None)] if depths else [])
+    plots = [_plot(f"{name}: speed against plain decoding", speed, colours, "x", 1)] if speed else []
+    return plots + ([_plot(f"{name}: share of guesses accepted", depths, colours, "", None)] if depths else [])
 
 
 def render(report: Report) -> str:
     loader = FileSystemLoader(Path(__file__).parent)
     template = Environment(loader=loader, autoescape=True, undefined=StrictUndefined).get_template("page.html")
-    plots = [plot for section in sections(report) for plot in _plots(*section)]
+    series = dict.fromkeys(row["arm"] for row in report["totals"] if row["arm"] != PLAIN)
+    colours = dict(zip(series, cycle(COLOURS)))
+    plots = [plot for section in sections(report) for plot in _plots(*section, colours)]
     sizes = {"width": WIDTH, "left": LEFT, "bar": BAR}
     return template.render(
         preface=preface(report), plots=plots, tables=tables(report), replies=report["replies"], **sizes
