@@ -51,7 +51,6 @@ class Round:
 class Job:
     def __init__(self, sequence: Sequence, sampler: Sampler, reply: Reply) -> None:
         self.sequence, self.sampler, self.reply = sequence, sampler, reply
-        self.prompt_length = len(sequence.tokens)
         self.chunks: list[Chunk] = []  # not yet taken by the reader
         self.drafters: set[str] = set()  # that have drafted
         self.pipelined = sampler.steering.grammar is None  # whether a pass may be queued before the last is read
@@ -95,7 +94,7 @@ class Job:
         if verified.plan.method and verified.guesses:
             self.drafters.add(verified.plan.method.name)
         if self.reply.finish_reason:
-            self.sequence.team.finish(len(self.sequence.tokens) - self.prompt_length)
+            self.sequence.team.finish(len(self.sequence.tokens) - self.sampler.prompt_length)
         return tokens
 
     def can_queue(self, plan: Plan) -> bool:
