@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from .._decode.accept import agreed
 from .._engine import Engine
+from .._text.vocabulary import agreed
 
 ROUNDING = 6  # units in the last place of the best logit, by which two kernels' sums may differ
 

@@ -4,9 +4,9 @@ import bisect
 from dataclasses import dataclass, replace
 from functools import partial
 
-from .._decode.accept import agreed
 from .._decode.draft import Budget, Draft, Method
 from .._decode.job import Job, Plan, Round
+from .._text.vocabulary import agreed
 from .calibration import Calibration
 from .costs import Prices
 from .odds import Odds

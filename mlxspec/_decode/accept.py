@@ -33,9 +33,3 @@ def walk(parents: list[int], guesses: list[int], picks: list[int]) -> list[int]:
         if parents[row] == path[-1] and guess == picks[path[-1]]:
             path.append(row)
     return path
-
-
-def agreed(ours: list[int], theirs: list[int]) -> int:
-    """How many tokens the two lists share from their start."""
-    pairs = zip(ours, theirs, strict=False)
-    return next((index for index, (a, b) in enumerate(pairs) if a != b), min(len(ours), len(theirs)))

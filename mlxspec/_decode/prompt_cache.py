@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .accept import agreed
+from .._text.vocabulary import agreed
 from .sequence import Sequence
 
 

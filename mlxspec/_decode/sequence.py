@@ -8,7 +8,7 @@ import mlx.core as mx
 from .._model.cache import KVQuantization
 from .._model.model import Model
 from .._progress import Progress
-from .accept import agreed
+from .._text.vocabulary import agreed
 from .draft import Method
 from .team import Hidden, Team
 

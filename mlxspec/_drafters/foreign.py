@@ -7,13 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .._decode.accept import agreed
 from .._decode.draft import Budget, Draft, Drafter, Method
 from .._decode.sampling import Sampler
 from .._model.cache import Cache
 from .._options import Options
 from .._text.stream import REPLACEMENT, TextStream
-from .._text.vocabulary import known_ids
+from .._text.vocabulary import agreed, known_ids
 
 CONTEXT = 16  # characters before a piece of text that can affect how it is tokenized
 UNSETTLED = 128  # characters at the end that are tokenized afresh each round, at most

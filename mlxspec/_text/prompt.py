@@ -6,6 +6,7 @@ from typing import Any
 
 from .._errors import MlxspecError, brief, log
 from .._options import Options
+from .vocabulary import agreed
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 MAX_CHARACTERS = 16_000_000
@@ -45,7 +46,7 @@ def boundaries(prompt: Prompt, tokens: list[int], tokenizer: Any, options: Optio
         settings = {**(options.chat_template_config or {}), "add_generation_prompt": False}
         bare = options.updated({"chat_template_config": settings})
         history = _encode_messages([dict(message) for message in prompt], tokenizer, bare)  # type: ignore[arg-type]
-        ends = [next((at for at, pair in enumerate(zip(history, tokens)) if pair[0] != pair[1]), len(history)) - 1]  # noqa: B905
+        ends = [agreed(history, tokens) - 1]
     return sorted({*ends[:1], *ends[-2:]}) or [len(tokens) - 1]
 
 

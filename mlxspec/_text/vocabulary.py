@@ -35,3 +35,9 @@ def end_tokens(tokenizer: Any, extra: Sequence[str | int], vocab_size: int) -> s
             raise MlxspecError(f"--extra-eos-token {token!r} is not one of this model's tokens. Use --stop for text.")
         ids.add(index)
     return ids
+
+
+def agreed(ours: list[int], theirs: list[int]) -> int:
+    """How many tokens the two lists share from their start."""
+    pairs = zip(ours, theirs, strict=False)
+    return next((index for index, (a, b) in enumerate(pairs) if a != b), min(len(ours), len(theirs)))
