@@ -14,6 +14,7 @@ from tiny import language
 
 import mlxspec
 from mlxspec._decode.draft import Budget
+from mlxspec._drafters import foreign
 from mlxspec._drafters.suffix import KEYS, LINKS, Memory, Suffix
 
 
@@ -123,3 +124,10 @@ def test_draft_vocab_is_refused_where_it_does_nothing(checkpoint, cli):
     cli("generate", "--model", checkpoint("llama"), "--draft-vocab", 64).refused("--draft-vocab")
     pair = ["--model", checkpoint("gemma4"), "-md", checkpoint("gemma4_assistant")]
     cli("generate", *pair, "--draft-vocab", 64).refused("of its own")
+
+
+def test_a_drafter_with_another_tokenizer_stops_when_the_controller_says(checkpoint):
+    engine = mlxspec.load(checkpoint("llama"), draft_model=checkpoint("llama"))
+    method, asked = foreign.method(engine._methods[0], engine._tokenizer, engine._tokenizer), []
+    budget = Budget(8, judge=lambda confidence: (asked.append(confidence), (True, False))[1])
+    assert method.start(list(PROMPT), None).propose(budget, None).guesses <= len(asked) == 1

@@ -60,7 +60,7 @@ class Foreign(Drafter):
         self._retokenize()
         if not self.own:
             return Draft.after(self.tokens)
-        draft = self.inner.propose(Budget(budget.depth), Sampler(Options(), self.sizes[1], self.own))
+        draft = self.inner.propose(budget, Sampler(Options(), self.sizes[1], self.own))
         written, known = draft.tokens.tolist(), self.own[-CONTEXT:]
         decode = partial(self.theirs.decode, clean_up_tokenization_spaces=False)
         text = decode(known + written[1:])[len(decode(known)) :].partition(REPLACEMENT)[0]  # type: ignore[index]
