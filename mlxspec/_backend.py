@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +36,8 @@ class Backend:
         self.kernels = kernels
         self.name = "cpu-kernels" if kernels else "stock"
         self.fast: Any = kernels.fast if kernels else mx.fast
+        self.gumbel: Any = kernels.native.gumbel if kernels else mx.random.gumbel
+        self.softmax: Any = kernels.native.softmax if kernels else partial(mx.softmax, axis=-1)
         self.max_prefill_step = CPU_PREFILL_STEP if kernels else sys.maxsize
         names: dict[str, Callable[[Any], Any]] = {
             "scaled_dot_product_attention": lambda usual: (

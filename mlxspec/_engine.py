@@ -106,7 +106,8 @@ class Engine:
 
     def _job(self, request: "Request", sequence: Sequence) -> Job:
         """`sequence` must have read the prompt."""
-        sampler = Sampler(request.options, self._target.vocab_size, sequence.tokens, request.steering)
+        target = self._target
+        sampler = Sampler(request.options, target.vocab_size, sequence.tokens, request.steering, target.backend)
         if self._source.ranks:
             return SharedJob(sequence, sampler, request.reply, self._source.ranks)
         return Job(sequence, sampler, request.reply)

@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 from functools import partial
 
+import mlx.core as mx
 import numpy as np
 import pytest
 import tiny
@@ -32,6 +33,12 @@ def calibrations(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("calibrations")
     monkeypatch.setattr(calibration, "folder", lambda: folder)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """MLX seeds itself from the clock, and new layers draw their weights from that."""
+    mx.random.seed(0)
 
 
 @pytest.fixture(scope="session")

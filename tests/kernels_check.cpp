@@ -56,10 +56,11 @@ void check_attention() {
   Vector q = random_floats(rows * width), k = random_floats(keys * width), v = random_floats(keys * width);
   Vector y(rows * width), alone(width);
   auto view = [](const float* data, int count) { return Heads{data, {1, 1, count, width}, {0, 0, width}}; };
-  attention({view(q.data(), rows), view(k.data(), keys), view(v.data(), keys), 0.3f, true, {}, nullptr, y.data()});
+  attention<float>(
+      {view(q.data(), rows), view(k.data(), keys), view(v.data(), keys), 0.3f, true, {}, nullptr, y.data()});
   for (int r = 0; r < rows; r++) {
     int seen = keys - rows + r + 1;
-    attention(
+    attention<float>(
         {view(&q[r * width], 1), view(k.data(), seen), view(v.data(), seen), 0.3f, false, {}, nullptr, alone.data()});
     std::vector<double> mixed(width);
     double total = 0;
@@ -74,6 +75,16 @@ void check_attention() {
       expect(y[r * width + d], alone[d], 0);
     }
   }
+}
+
+void check_halves() {
+  Half stored[LANES];
+  for (float value : random_floats(100)) {
+    store_narrowed(stored, splat(value));
+    expect(widened(stored)[LANES - 1], value, std::max(std::abs(value), 1e-4f) / 2048);
+  }
+  store_narrowed(stored, splat(1 + 3 / 2048.0f));  // a tie goes to the even neighbour
+  expect(stored[0], 0x3c02, 0);
 }
 
 void check_rowwise() {
@@ -94,6 +105,7 @@ int main() {
   for (int bits : {0, 4, 8})
     for (int group : {32, 64}) check_matmul(bits, group);
   check_attention();
+  check_halves();
   check_rowwise();
   std::printf("%s: %d wrong\n", ISA, wrong);
 }

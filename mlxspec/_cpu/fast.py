@@ -9,7 +9,7 @@ import numpy as np
 
 
 @lru_cache(maxsize=64)
-def _periods(dims: int, base: float) -> mx.array:
+def periods(dims: int, base: float) -> mx.array:
     return mx.array((base ** (np.arange(0, dims, 2) / dims)).astype(np.float32))
 
 
@@ -32,12 +32,12 @@ class Fast:
         offset: int | mx.array,
         freqs: mx.array | None = None,
     ) -> mx.array:
-        periods = _periods(dims, float(base)) if freqs is None else freqs
+        freqs = periods(dims, float(base)) if freqs is None else freqs
         offsets = mx.array(offset) if isinstance(offset, int) else offset
         if x.ndim == 4:
-            return self.native.rope(x, offsets, periods, bool(traditional), scale)
+            return self.native.rope(x, offsets, freqs, bool(traditional), scale)
         heads = x.reshape(x.shape[0], -1, *x.shape[-2:])
-        return self.native.rope(heads, offsets, periods, bool(traditional), scale).reshape(x.shape)
+        return self.native.rope(heads, offsets, freqs, bool(traditional), scale).reshape(x.shape)
 
     def scaled_dot_product_attention(
         self,

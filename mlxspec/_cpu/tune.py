@@ -11,6 +11,7 @@ from .._errors import log
 from .._machine import cores
 from .._views import slots
 from . import build
+from .block import Block, fuse
 from .fast import Fast
 from .gradients import Gradients
 from .layers import QUANTIZED, pack, packable
@@ -48,6 +49,9 @@ class Kernels:
         layer = nn.Module()
         layer.weight = weight
         return pack(self.native, layer)
+
+    def block(self, layer: nn.Module) -> Block | None:
+        return fuse(self.native, layer)
 
     def gradients(self) -> Gradients:
         return Gradients(self.native)

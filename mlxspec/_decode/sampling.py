@@ -12,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.sample_utils import apply_top_p
 
+from .._backend import Backend
 from .._model.tree import Tree
 from .._options import Options
 from .steering import Steering
@@ -25,7 +26,15 @@ Paths = Sequence[Sequence[int]]  # for each row, the places in its block of the 
 class Sampler:
     """One reply's sampling. `history` is the sequence's own list of tokens, which grows as it does."""
 
-    def __init__(self, options: Options, vocab_size: int, history: list[int], steering: Steering | None = None) -> None:
+    def __init__(
+        self,
+        options: Options,
+        vocab_size: int,
+        history: list[int],
+        steering: Steering | None = None,
+        backend: Backend | None = None,
+    ) -> None:
+        self.backend = backend or Backend()
         self.steering, self.prompt_length = steering or Steering(), len(history)
         self.options, self.vocab_size, self.history = options, vocab_size, history
         self.greedy = options.temp < COLDEST
@@ -99,7 +108,7 @@ class Sampler:
             return scores
         if self.coupled:
             return scores + mx.stack([self._noise_at(position) for position in positions])
-        return scores + mx.random.gumbel(scores.shape, key=self.fresh_key())
+        return scores + self.backend.gumbel(scores.shape, key=self.fresh_key())
 
     def draw(self, scores: mx.array, positions: list[int]) -> mx.array:
         return mx.argmax(self.perturbed(scores, positions), axis=-1).astype(mx.int32)
@@ -117,7 +126,7 @@ class Sampler:
     def _noise_at(self, position: int) -> mx.array:
         if position not in self._noise:
             self._noise = {at: noise for at, noise in self._noise.items() if at >= len(self.history)}
-            self._noise[position] = mx.random.gumbel((self.vocab_size,), key=self._key(0, position))
+            self._noise[position] = self.backend.gumbel((self.vocab_size,), key=self._key(0, position))
         return self._noise[position]
 
     def fresh_key(self) -> mx.array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 
 import mlx.core as mx
 
@@ -12,6 +13,8 @@ from .._model.cache import Cache
 from .._model.kv import PlainCache
 from .._model.trace import tracing
 from .output import Output
+
+LANES = 3
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,9 @@ class Chained(Drafter):
     """Row i of the head's cache is made from the target's features at position i and token i + 1.
 
     Rows made from the head's own features last one round. True features replace them, accepted or not.
+
+    MLX copies a buffer to write to it while a queued step still reads it. So a round's steps take turns on a few
+    lanes, each a whole cache, and hand on only the rows that the next lacks. Lane 0 is `caches`.
     """
 
     state = ("caches", "rows", "waiting")
@@ -39,6 +45,26 @@ class Chained(Drafter):
         self.caches = [PlainCache() for _ in range(steps.layers)]
         self.rows = 0  # true rows in the caches
         self.waiting: list[mx.array] = []  # features of the positions after those
+        self.finish(0)
+
+    def finish(self, length: int) -> None:
+        self.spare = [[PlainCache() for _ in self.caches] for _ in range(LANES - 1)]
+        self.spare_rows = [0] * len(self.spare)  # their true rows
+
+    @property
+    def lanes(self) -> list[list[PlainCache]]:
+        return [self.caches, *self.spare]
+
+    def _hand_on(self, step: int) -> list[PlainCache]:
+        """The caches for a later step of this round, up to date."""
+        lane = step % LANES
+        known = self.rows if step >= LANES else self.spare_rows[lane - 1]
+        for source, cache in zip(self.lanes[lane - 1], self.lanes[lane], strict=True):
+            cache.trim(cache.offset - known)
+            cache.update_and_fetch(*(x[:, :, known : source.offset] for x in (source.keys, source.values)))
+        if lane:
+            self.spare_rows[lane - 1] = self.rows
+        return self.lanes[lane]
 
     def observe(self, hidden: dict[int, mx.array]) -> None:
         self.waiting.append(self.steps.features(hidden))
@@ -59,11 +85,13 @@ class Chained(Drafter):
 
     def propose(self, budget: Budget, sampler: Sampler) -> Draft:
         state, features = (rows[:, -1:] for rows in self.steps.run(*self.take_waiting(), self.caches))
+        lanes = map(self._hand_on, count(1))
 
         def step(tokens: mx.array, fork: Fork | None) -> mx.array:
             nonlocal features
+            caches = next(lanes)
             with tracing(fork and fork.tree):
-                state, features = self.steps.run(tokens, features[:, fork.sources] if fork else features, self.caches)
+                state, features = self.steps.run(tokens, features[:, fork.sources] if fork else features, caches)
             return self.logits(state[0])
 
         return unroll(self.tokens, budget, sampler, self.logits(state[0]), step)
@@ -71,3 +99,4 @@ class Chained(Drafter):
     def rewind(self, length: int) -> None:
         self.prefill()
         self.rows = min(self.rows, length - 1)
+        self.spare_rows = [min(rows, self.rows) for rows in self.spare_rows]

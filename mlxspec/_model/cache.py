@@ -57,8 +57,18 @@ def _can_trim(layer: Any, rows: int) -> bool:
 
 
 class Cache:
-    def __init__(self, stock: list[Any], replayable: bool, quantization: KVQuantization | None = None) -> None:
+    def __init__(
+        self,
+        stock: list[Any],
+        replayable: bool,
+        quantization: KVQuantization | None = None,
+        dtype: mx.Dtype | None = None,
+    ) -> None:
+        """Unquantized keys and values are stored as `dtype`, or else in the network's own type."""
         self.layers = [_adopt(layer, replayable) for layer in stock]  # what the network is given
+        for layer in leaves(self.layers):
+            if isinstance(layer, PlainCache | WindowCache):
+                layer.dtype = dtype
         self.length = 0
         self.quantization = quantization
         self.quantized = False
@@ -85,7 +95,13 @@ class Cache:
         for layer in self._reserved:
             layer.step = rows + type(layer).step
 
+    def _replay(self) -> None:
+        for layer in leaves(self.layers):
+            if type(layer) is DeltaCache:
+                layer.replay()
+
     def before_pass(self) -> None:
+        self._replay()
         setting = self.quantization
         if setting and not self.quantized and self.length >= setting.start:
             self.quantized = True
@@ -160,5 +176,6 @@ class Cache:
         return layer.rows_from(layer.offset - layer.max_size) if type(layer) is WindowCache else layer.keys_and_values()
 
     def arrays(self) -> list[mx.array]:
+        self._replay()
         states: Any = tree_flatten([layer.state for layer in leaves(self.layers)])
         return [value for _, value in states if isinstance(value, mx.array)]

@@ -14,8 +14,11 @@ class _Branching:
 
     offset: int
     block: tuple[mx.array, mx.array]
+    dtype: mx.Dtype | None = None  # of what it stores, if not that of what it is given
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
+        if self.dtype:
+            keys, values = keys.astype(self.dtype), values.astype(self.dtype)
         if trace.current.get().tree:
             self.block = keys, values
         return super().update_and_fetch(keys, values)  # type: ignore[misc]
@@ -120,12 +123,14 @@ class QuantizedCache(_Branching, QuantizedKVCache):
     keys: Any
     values: Any
 
-    def __init__(self, plain: KVCache, group_size: int, bits: int, unpack: bool) -> None:
+    def __init__(self, plain: PlainCache, group_size: int, bits: int, unpack: bool) -> None:
         super().__init__(group_size, bits)
         self.unpack = unpack
         if plain.offset:
             self.offset = plain.offset
-            self.keys, self.values = (self._quantize(x) for x in plain.keys_and_values())
+            self.keys, self.values = (
+                self._quantize(x.astype(mx.float32) if plain.dtype else x) for x in plain.keys_and_values()
+            )
 
     def _quantize(self, x: mx.array) -> Any:
         return mx.quantize(x, group_size=self.group_size, bits=self.bits)

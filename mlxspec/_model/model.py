@@ -12,7 +12,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from .._backend import Backend
 from .._errors import MlxspecError, brief, log
 from .._views import watch
-from . import batch, latent, parts, recurrent, trace
+from . import batch, fused, latent, parts, recurrent, trace
 from . import tree as trees
 from .cache import Cache, KVQuantization
 from .config import Config, context_length
@@ -46,7 +46,10 @@ class Model:
         self.context_length = context_length(vars(args) | config if args else config)
         self.weight_bytes, self.signature = parts.weight_bytes(network), parts.signature(network)
         latent.absorb(network, backend)
+        # The kernels compute in float32. A 16-bit model's cache stays 16 bits wide, and so half as slow to read.
+        self._cache_dtype = mx.float16 if backend.kernels and parts.is_16_bit(network) else None
         backend.prepare(network)
+        fused.fuse_layers(network, backend)
         self._replayable = recurrent.record(network) > 0
         self.no_trees = trees.obstacle(network, config.get("model_type"))  # a reason, or None
         self.shares_passes = config.get("model_type") in batch.FAMILIES
@@ -109,7 +112,10 @@ class Model:
             if key not in self._unpack:
                 self._unpack[key] = self._must_unpack(quantization)
             quantization = replace(quantization, unpack=self._unpack[key])
-        return Cache(make_prompt_cache(self.network), self._replayable, quantization)
+        return self._new_cache(quantization)
+
+    def _new_cache(self, quantization: KVQuantization | None) -> Cache:
+        return Cache(make_prompt_cache(self.network), self._replayable, quantization, self._cache_dtype)
 
     def _must_unpack(self, quantization: KVQuantization) -> bool:
         """Whether this family's attention needs a quantized cache handed over as ordinary arrays."""
@@ -121,7 +127,7 @@ class Model:
         for unpack in (False, True):
             trial = replace(quantization, start=0, unpack=unpack)
             try:
-                self._probe(Cache(make_prompt_cache(self.network), self._replayable, trial))
+                self._probe(self._new_cache(trial))
             except Exception as error:
                 reason = brief(error)
                 continue

@@ -19,6 +19,10 @@ def weight_bytes(network: nn.Module) -> int:
     return sum(array.nbytes for array in dict(tree_flatten(network.parameters())).values())
 
 
+def is_16_bit(network: nn.Module) -> bool:
+    return any(array.dtype in (mx.float16, mx.bfloat16) for array in dict(tree_flatten(network.parameters())).values())
+
+
 def signature(network: nn.Module) -> str:
     """Tells one set of weights from another, by their size and a sample of the smallest tensors."""
     tensors = sorted(dict(tree_flatten(network.parameters())).values(), key=lambda array: array.size)

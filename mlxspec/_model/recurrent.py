@@ -53,6 +53,7 @@ class DeltaCache(ArraysCache):
     def __init__(self) -> None:
         super().__init__(size=2)
         self.passes: list[_Pass] = []
+        self.stale = False  # whether the slots still hold rows that have been trimmed
 
     def remember(self, conv_input: mx.array, args: tuple[Any, ...], kwargs: dict[str, Any], undo: int) -> None:
         """Note the pass just made, and forget those not needed to take back the last `undo` rows."""
@@ -61,7 +62,8 @@ class DeltaCache(ArraysCache):
             del self.passes[0]
 
     def snapshot(self) -> dict[str, Any]:
-        return {"cache": list(self.cache), "passes": []}
+        self.replay()
+        return {"cache": list(self.cache), "passes": [], "stale": False}
 
     def can_trim(self, rows: int) -> bool:
         return rows <= sum(p.rows for p in self.passes)
@@ -71,9 +73,19 @@ class DeltaCache(ArraysCache):
             rows -= self.passes.pop().rows
         last = self.passes[-1]
         last.rows -= rows
-        self[0] = mx.contiguous(last.conv_input[:, last.rows : last.rows + self[0].shape[1]])
-        if last.rows:
-            kept = [x[:, : last.rows] for x in last.args[:PER_ROW]]
-            _, self[1] = gated_delta_update(*kept, *last.args[PER_ROW:], **last.kwargs)
-        else:
-            self[1] = last.args[STATE]
+        self.stale = True
+
+    def replay(self) -> None:
+        """Do what `trim` left. It waits until the state is needed, so that a draft can be queued first."""
+        if self.stale:
+            last, self.stale = self.passes[-1], False
+            self.cache = _replayed(last.rows, last.conv_input, last.args, last.kwargs)
+
+
+@mx.compile
+def _replayed(rows: int, conv_input: mx.array, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[mx.array]:
+    """A layer's cache after the first rows of a pass."""
+    window = mx.contiguous(conv_input[:, rows : rows + conv_input.shape[1] - args[0].shape[1]])
+    if not rows:
+        return [window, args[STATE]]
+    return [window, gated_delta_update(*(x[:, :rows] for x in args[:PER_ROW]), *args[PER_ROW:], **kwargs)[1]]

@@ -11,6 +11,7 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 from .._backend import CPU_PREFILL_STEP
 from .._convert.tensors import UNQUANTIZED, Quantization, shrink_head, total_bytes
+from .._drafters.chained import LANES
 from .._errors import MlxspecError, brief
 from .._heads.head import Tensors, parameters
 from .._heads.mtp import FAMILIES, MTPHead
@@ -102,11 +103,11 @@ class Footprint:
 
     def cache_bytes(self, tokens: int, kv_bits: int | None) -> int:
         rows = tokens + KVCache.step
-        each = (kv_bits + 16 * self.number / GROUP) / 8 if kv_bits and self.quantizable else self.number
-        head = max(self.per_token, default=0) * self.number if self.head else 0
+        each = (kv_bits + 16 * self.number / GROUP) / 8 if kv_bits and self.quantizable else self.dtype.size
+        head = LANES * max(self.per_token, default=0) * self.number if self.head else 0
         windows = sum(numbers * (min(tokens, size + self.step) + WindowCache.step) for numbers, size in self.windows)
         # A recurrent layer keeps the state before the pass too, to roll back from.
-        return int(rows * (sum(self.per_token) * each + head) + windows * self.number + 2 * sum(self.states))
+        return int(rows * (sum(self.per_token) * each + head) + windows * self.dtype.size + 2 * sum(self.states))
 
     def working_bytes(self, tokens: int) -> int:
         """What a pass over a piece of the prompt holds at once, besides the caches."""

@@ -10,8 +10,10 @@
 
 namespace mlxspec {
 
+template <class T>
 struct Attention {
-  Heads q, k, v;  // widths are multiples of LANES
+  Heads q;
+  HeadsOf<T> k, v;  // widths are multiples of LANES
   float scale;
   bool causal;
   Heads bias;          // added to the scores; data may be null
@@ -28,19 +30,28 @@ struct Query {
 
 constexpr int QUERIES = 4;
 constexpr float HIDDEN = -INFINITY;
+constexpr int AHEAD = 32;  // keys
+
+template <class T>
+INLINE void prefetch_row(const T* row, int64_t width) {
+  for (int64_t i = 0; i < width; i += 64 / sizeof(T)) __builtin_prefetch(row + i, 0, 2);
+}
 
 // scores[key * N + query]
-template <int N>
-void score_keys(const Attention& a, const Query* queries, const float* k, int64_t keys, float* scores) {
+template <int N, class T>
+void score_keys(const Attention<T>& a, const Query* queries, const T* k, int64_t keys, float* scores) {
   constexpr int KEYS = LANES / N;
   const int64_t width = a.k.shape[3], stride = a.k.strides[2];
   for (int64_t first = 0; first < keys; first += KEYS) {
     Floats parts[LANES] = {};
+    const T* rows[KEYS];
+    UNROLL for (int j = 0; j < KEYS; j++) {
+      rows[j] = k + std::min(first + j, keys - 1) * stride;
+      prefetch_row(rows[j] + AHEAD * stride, width);
+    }
     for (int64_t d = 0; d < width; d += LANES)
       UNROLL for (int j = 0; j < KEYS; j++) {
-        const float* at = k + std::min(first + j, keys - 1) * stride + d;
-        __builtin_prefetch(at + 16 * stride, 0, 2);
-        Floats key = load<Floats>(at);
+        Floats key = widened(rows[j] + d);
         UNROLL for (int n = 0; n < N; n++)
           parts[j * N + n] = fma(key, load<Floats>(queries[n].q + d), parts[j * N + n]);
       }
@@ -69,8 +80,8 @@ void exponentiate(const Query* queries, int64_t keys, float* scores, float (&tot
 }
 
 // Output columns [d, d + C * LANES) of each query.
-template <int N, int C>
-void mix_values(const Query* queries, const float* v, int64_t stride, int64_t width, int64_t keys,
+template <int N, int C, class T>
+void mix_values(const Query* queries, const T* v, int64_t stride, int64_t width, int64_t keys,
                 const float* weights, const float (&sinks)[N], int64_t d) {
   static_assert(N <= 4);
   typedef float Four __attribute__((vector_size(16)));
@@ -78,10 +89,9 @@ void mix_values(const Query* queries, const float* v, int64_t stride, int64_t wi
   Four totals{};
   for (int64_t j = 0; j < keys; j++) {
     totals += load<Four>(weights + j * N);
-    if (d == 0)  // whole rows, so that the passes over the other columns find them in the cache
-      for (int64_t i = 0; i < width; i += 16) __builtin_prefetch(v + (j + 16) * stride + i, 0, 2);
+    if (d == 0) prefetch_row(v + (j + AHEAD) * stride, width);  // whole rows, for the passes over other columns
     UNROLL for (int c = 0; c < C; c++) {
-      Floats value = load<Floats>(v + j * stride + d + c * LANES);
+      Floats value = widened(v + j * stride + d + c * LANES);
       UNROLL for (int n = 0; n < N; n++) sums[n][c] = fma(splat(weights[j * N + n]), value, sums[n][c]);
     }
   }
@@ -91,9 +101,9 @@ void mix_values(const Query* queries, const float* v, int64_t stride, int64_t wi
   }
 }
 
-template <int N>
-void attend(const Attention& a, const Query* queries, const float* k, const float* v) {
-  constexpr int COLUMNS = LANES == 8 && N == 4 ? 2 : 4;  // AVX2 has only 16 registers
+template <int N, class T>
+void attend(const Attention<T>& a, const Query* queries, const T* k, const T* v) {
+  constexpr int COLUMNS = LANES == 8 ? 8 / N : 4;  // AVX2 has only 16 registers
   const int64_t keys = queries[N - 1].visible, width = a.v.shape[3];
   static thread_local std::vector<float> scratch;
   if (int64_t(scratch.size()) < keys * N + LANES) scratch.resize(2 * keys * N + LANES);
@@ -106,7 +116,8 @@ void attend(const Attention& a, const Query* queries, const float* k, const floa
     });
 }
 
-inline void attention(const Attention& a) {
+template <class T>
+void attention(const Attention<T>& a) {
   const int64_t heads = a.q.shape[1], rows = a.q.shape[2], kv_heads = a.k.shape[1], keys = a.k.shape[2];
   const int64_t repeats = heads / kv_heads, tiles = ceil_div(rows * repeats, QUERIES);
   const int64_t grain = ceil_div(FLOATS_PER_TASK, keys * a.k.shape[3]);
@@ -121,7 +132,7 @@ inline void attention(const Attention& a) {
                       a.causal ? keys - rows + t + 1 : keys, a.sinks ? a.sinks[h] : HIDDEN,
                       a.out + ((b * rows + t) * heads + h) * a.v.shape[3]};
       }
-      auto kernel = count == 1 ? attend<1> : count == 2 ? attend<2> : attend<4>;
+      auto kernel = count == 1 ? attend<1, T> : count == 2 ? attend<2, T> : attend<4, T>;
       kernel(a, queries, a.k.row(b, kv, 0), a.v.row(b, kv, 0));
     }
   });

@@ -1,103 +1,18 @@
 // The kernels as MLX primitives, and their Python binding. Shapes are checked here, when the graph is built.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 #include <sys/mman.h>
 
-#include "attention.h"
-#include "matmul.h"
-#include "mlx/backend/cpu/encoder.h"
-#include "mlx/ops.h"
-#include "mlx/primitives.h"
-#include "training.h"
+#include <numeric>
 
-namespace mx = mlx::core;
+#include "block_op.h"
+
 namespace nb = nanobind;
 using namespace mlxspec;
-using Arrays = std::vector<mx::array>;
 
 namespace {
-
-// The evaluated inputs of a kernel. One whose strides do not suit it is copied first.
-class Inputs {
- public:
-  explicit Inputs(const Arrays& arrays) : arrays_(arrays) {}
-
-  template <class T = float>
-  const T* flat(size_t index) {
-    static_assert(sizeof(T) == sizeof(uint32_t));
-    if (index >= arrays_.size()) return nullptr;
-    const mx::array& a = arrays_[index];
-    if (a.flags().row_contiguous || a.size() == 1) return a.data<T>();
-    auto& copy = copies_.emplace_back(a.size());
-    const int64_t width = a.shape(-1), step = a.strides(-1);
-    for (size_t row = 0; row < a.size() / width; row++) {
-      const uint32_t* from = a.data<uint32_t>();
-      for (int64_t axis = int(a.ndim()) - 2, rest = row; axis >= 0; rest /= a.shape(axis--))
-        from += rest % a.shape(axis) * a.strides(axis);
-      for (int64_t i = 0; i < width; i++) copy[row * width + i] = from[i * step];
-    }
-    return reinterpret_cast<const T*>(copy.data());
-  }
-
-  Heads heads(size_t index) {
-    const mx::array& a = arrays_[index];
-    int64_t batch = a.shape(0), heads = a.shape(1), rows = a.shape(2), width = a.shape(3);
-    if (a.strides(3) == 1 || width == 1)
-      return {a.data<float>(), {batch, heads, rows, width}, {a.strides(0), a.strides(1), a.strides(2)}};
-    return {flat(index), {batch, heads, rows, width}, {heads * rows * width, rows * width, width}};
-  }
-
-  // One of the matrices in the last two axes, with whatever strides it has.
-  Matrix matrix(size_t index, int64_t number) const {
-    const mx::array& a = arrays_[index];
-    const float* data = a.data<float>();
-    for (int axis = int(a.ndim()) - 3; axis >= 0; number /= a.shape(axis--))
-      data += number % a.shape(axis) * a.strides(axis);
-    return {data, a.shape(-2), a.shape(-1), a.strides(-2), a.strides(-1)};
-  }
-
- private:
-  const Arrays& arrays_;
-  std::vector<std::vector<uint32_t>> copies_;
-};
-
-template <class Body>
-class Kernel : public mx::UnaryPrimitive {
- public:
-  Kernel(const char* name, Body body) : UnaryPrimitive(mx::default_stream(mx::Device::cpu)), name_(name), body_(body) {}
-
-  void eval_cpu(const Arrays& inputs, mx::array& out) override {
-    constexpr size_t LINE = 64;  // MLX's buffers are not aligned to cache lines
-    auto data = mx::allocator::malloc(out.nbytes() + LINE);
-    int64_t skip = -reinterpret_cast<uintptr_t>(data.buffer().raw_ptr()) % LINE;
-    out.set_data(std::move(data), out.size(), out.strides(), {true, true, out.size() <= 1}, skip);
-    if (out.size() == 0) return;
-    Arrays held;
-    for (const auto& input : inputs) held.push_back(mx::array::unsafe_weak_copy(input));
-    mx::cpu::get_command_encoder(stream()).dispatch([body = body_, held = std::move(held), y = out.data<float>()] {
-      Inputs in(held);
-      body(in, y);
-    });
-  }
-
-  void eval_gpu(const Arrays&, mx::array&) override { throw std::runtime_error("mlxspec's kernels run on the CPU"); }
-  const char* name() const override { return name_; }
-
- private:
-  const char* name_;
-  Body body_;
-};
-
-template <class Body>
-mx::array lazy(const char* name, mx::Shape shape, Arrays inputs, Body body, mx::Dtype dtype = mx::float32) {
-  return mx::array(std::move(shape), dtype, std::make_shared<Kernel<Body>>(name, body), std::move(inputs));
-}
-
-void require(bool holds, const char* message) {
-  if (!holds) throw std::invalid_argument(message);
-}
-
-mx::array f32(const mx::array& x) { return mx::astype(x, mx::float32); }
 
 mx::array interleave_op(const mx::array& records) {
   require(records.ndim() == 2 && records.dtype() == mx::uint32, "interleave: records must be a uint32 matrix");
@@ -140,6 +55,13 @@ mx::array swiglu_op(const mx::array& gate, const mx::array& x) {
               [=](Inputs& in, float* y) { swiglu(in.flat(0), in.flat(1), size, y); });
 }
 
+mx::array gumbel_op(const std::vector<int>& shape, const mx::array& key) {
+  require(key.dtype() == mx::uint32 && key.size() == 2, "gumbel: the key must be two words");
+  int64_t size = std::accumulate(shape.begin(), shape.end(), int64_t(1), std::multiplies());
+  return lazy("Gumbel", mx::Shape(shape.begin(), shape.end()), {key},
+              [=](Inputs& in, float* y) { gumbel(in.flat<uint32_t>(0), size, y); });
+}
+
 mx::array rope_op(const mx::array& x, const mx::array& offset, const mx::array& periods, bool adjacent, float scale) {
   require(x.ndim() == 4 && 2 * int64_t(periods.size()) <= x.shape(3), "rope: the input does not fit the periods");
   Rotation turn{int64_t(periods.size()), adjacent, scale};
@@ -157,12 +79,15 @@ mx::array attention_op(const mx::array& q, const mx::array& k, const mx::array& 
               v.shape(0) == batch && v.shape(1) == k.shape(1) && v.shape(2) == keys && (!causal || keys >= rows) &&
               k.shape(3) % LANES == 0 && v.shape(3) % LANES == 0 && (!sinks || int(sinks->size()) == heads),
           "attention: the shapes do not agree");
-  Arrays inputs{f32(q), f32(k), f32(v)};
+  mx::Dtype cache = k.dtype() == mx::float16 && v.dtype() == mx::float16 ? mx::float16 : mx::float32;
+  Arrays inputs{f32(q), mx::astype(k, cache), mx::astype(v, cache)};
   if (bias) inputs.push_back(mx::broadcast_to(f32(*bias), {batch, heads, rows, keys}));
   if (sinks) inputs.push_back(f32(*sinks));
   auto body = [=, biased = bias.has_value()](Inputs& in, float* y) {
-    attention(
-        {in.heads(0), in.heads(1), in.heads(2), scale, causal, biased ? in.heads(3) : Heads{}, in.flat(3 + biased), y});
+    with_element(cache, [&]<class T>(T) {
+      Heads added = biased ? in.heads(3) : Heads{};
+      attention<T>({in.heads(0), in.heads<T>(1), in.heads<T>(2), scale, causal, added, in.flat(3 + biased), y});
+    });
   };
   // Stored token by token, so the caller's own transpose and reshape copy nothing.
   return mx::transpose(lazy("Attend", {batch, rows, heads, v.shape(3)}, inputs, body), {0, 2, 1, 3});
@@ -230,11 +155,15 @@ NB_MODULE(mlxspec_kernels, m) {
                 "unsupported layout");
         new (self) Layout{outputs, inputs, bits, group, Real(real)};
       });
+  nb::class_<BlockOp>(m, "Block")
+      .def(nb::init<std::vector<BlockOp::Matrix>, std::vector<BlockOp::Scale>, mx::array, bool, float, int, float>())
+      .def("__call__", &BlockOp::operator());
   m.def("use_threads", [](int threads) { Pool::shared().grow(threads); });
   bind_training(m);
   m.def("interleave", interleave_op);
   m.def("matmul", matmul_op);
   m.def("swiglu", swiglu_op);
+  m.def("gumbel", gumbel_op, nb::arg("shape"), nb::arg("key"));
   m.def("rope", rope_op);
   m.def("rms_norm", rms_norm_op, nb::arg("x"), nb::arg("weight").none(), nb::arg("eps"));
   m.def("attention", attention_op, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),

@@ -8,15 +8,18 @@
 
 namespace mlxspec {
 
-// A [batch, heads, rows, width] array of floats whose rows are contiguous.
-struct Heads {
-  const float* data;
+// A [batch, heads, rows, width] array whose rows are contiguous.
+template <class T>
+struct HeadsOf {
+  const T* data;
   int64_t shape[4], strides[3];
 
-  const float* row(int64_t b, int64_t h, int64_t t) const {
+  const T* row(int64_t b, int64_t h, int64_t t) const {
     return data + b * strides[0] + h * strides[1] + t * strides[2];
   }
 };
+
+using Heads = HeadsOf<float>;
 
 constexpr int64_t FLOATS_PER_TASK = 16384;
 
@@ -43,6 +46,24 @@ inline void swiglu(const float* gate, const float* x, int64_t size, float* y) {
     for (int64_t i = begin * LANES; i < end * LANES; i += LANES) {
       Floats g = load_some(gate + i, size - i);
       store_some(y + i, g / (1.0f + exp(-g)) * load_some(x + i, size - i), size - i);
+    }
+  });
+}
+
+// Gumbel noise. Each value is a hash of the key's two words and its index.
+inline void gumbel(const uint32_t* key, int64_t size, float* y) {
+  auto mix = [](Words h) {  // MurmurHash3's finalizer
+    h = (h ^ h >> 16) * 0x85ebca6b;
+    h = (h ^ h >> 13) * 0xc2b2ae35;
+    return h ^ h >> 16;
+  };
+  Words lanes;
+  for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+  parallel(ceil_div(size, LANES), FLOATS_PER_TASK / LANES, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin * LANES; i < end * LANES; i += LANES) {
+      Words bits = mix(mix(mix(lanes + uint32_t(i)) ^ key[0]) + key[1]);
+      Floats uniform = (to_floats((Ints)(bits >> 9)) + 0.5f) * 0x1p-23f;
+      store_some(y + i, -log(-log(uniform)), size - i);
     }
   });
 }

@@ -11,7 +11,7 @@
 #if defined(__AVX512VNNI__) && defined(__AVX512BW__)
 #define MLXSPEC_VNNI
 #include <immintrin.h>
-#elif defined(__AVX2__) && defined(__FMA__)
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define MLXSPEC_AVX2
 #include <immintrin.h>
 #elif defined(__aarch64__)
@@ -94,6 +94,23 @@ INLINE void store_bytes(int8_t* to, Ints x) {
 #endif
 }
 
+// Caches hold floats or IEEE halves.
+typedef uint16_t Half;
+
+INLINE Floats widened(const float* from) { return load<Floats>(from); }
+INLINE void store_narrowed(float* to, Floats x) { store(to, x); }
+
+#if defined(MLXSPEC_VNNI)
+INLINE Floats widened(const Half* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+INLINE void store_narrowed(Half* to, Floats x) { store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#elif defined(MLXSPEC_AVX2)
+INLINE Floats widened(const Half* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+INLINE void store_narrowed(Half* to, Floats x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#else
+INLINE Floats widened(const Half* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+INLINE void store_narrowed(Half* to, Floats x) { store(to, vcvt_f16_f32(x)); }
+#endif
+
 // Per lane, a running dot product of four unsigned weight bytes with four signed activation bytes.
 // Without WHOLE_BYTES the weights must be below 16, and `carry` is due every eight calls of `add`;
 // or below 128, and it is due after each.
@@ -170,6 +187,14 @@ INLINE Floats exp(Floats x) {
   UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
     series = fma(series, r, splat(term));
   return x < -80.0f ? Floats{} : (Floats)((Words)series + ((Words)shifted << 23));
+}
+
+// ln x, for a positive normal x, within a few ulp even near 1.
+INLINE Floats log(Floats x) {
+  Ints power = ((Ints)x - (Ints)splat(0.70710678f)) >> 23;
+  Floats m = (Floats)((Ints)x - (power << 23)), s = (m - 1) / (m + 1), series = splat(2.0f / 9);
+  UNROLL for (float term : {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) series = fma(series, s * s, splat(term));
+  return fma(to_floats(power), splat(0.69314718f), s * series);
 }
 
 enum class Real { float32, float16, bfloat16 };
