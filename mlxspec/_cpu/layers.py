@@ -42,7 +42,7 @@ class Packed(nn.Module):
             records = layer.weight.view(mx.uint32)
         self.panels = native.interleave(records.reshape(rows, -1))
         self.layout = native.Layout(rows, width, self.bits, self.group, REALS.index(self.real))
-        self.matmul, self.height = native.matmul, rows
+        self.matmul, self.lookup, self.height = native.matmul, native.lookup, rows
         if "bias" in layer:
             self.bias = layer.bias.astype(mx.float32)
 
@@ -59,14 +59,7 @@ class Packed(nn.Module):
         return y + self["bias"] if "bias" in self else y
 
     def rows(self, ids: mx.array) -> mx.array:
-        flat, height = ids.reshape(-1), self.panels.shape[2]
-        records = self.panels[flat // height, :, flat % height]
-        if not self.bits:
-            return records.view(self.real).astype(mx.float32).reshape(*ids.shape, -1)
-        words = self.group * self.bits // 32
-        groups = records.reshape(-1, words + self.real.size // 2)
-        scales, biases = mx.split(groups[:, words:].view(self.real).astype(mx.float32), 2, axis=1)
-        return mx.dequantize(groups[:, :words], scales, biases, self.group, self.bits).reshape(*ids.shape, -1)
+        return self.lookup(ids, self["panels"], self.layout)
 
 
 class PackedLinear(Packed):

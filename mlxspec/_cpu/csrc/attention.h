@@ -39,7 +39,7 @@ INLINE void prefetch_row(const T* row, int64_t width) {
 
 // scores[key * N + query]
 template <int N, class T>
-void score_keys(const Attention<T>& a, const Query* queries, const T* k, int64_t keys, float* scores) {
+APART void score_keys(const Attention<T>& a, const Query* queries, const T* k, int64_t keys, float* scores) {
   constexpr int KEYS = LANES / N;
   const int64_t width = a.k.shape[3], stride = a.k.strides[2];
   for (int64_t first = 0; first < keys; first += KEYS) {
@@ -66,7 +66,7 @@ void score_keys(const Attention<T>& a, const Query* queries, const T* k, int64_t
 
 // Scores to unnormalised weights, in place. `totals` gets the sinks' weights.
 template <int N>
-void exponentiate(const Query* queries, int64_t keys, float* scores, float (&totals)[N]) {
+APART void exponentiate(const Query* queries, int64_t keys, float* scores, float (&totals)[N]) {
   Floats peaks = splat(-3e38f), sinks{};
   for (int64_t i = 0; i < keys * N; i += LANES) peaks = larger(peaks, load<Floats>(scores + i));
   for (int n = 0; n < N; n++) {
@@ -81,8 +81,8 @@ void exponentiate(const Query* queries, int64_t keys, float* scores, float (&tot
 
 // Output columns [d, d + C * LANES) of each query.
 template <int N, int C, class T>
-void mix_values(const Query* queries, const T* v, int64_t stride, int64_t width, int64_t keys,
-                const float* weights, const float (&sinks)[N], int64_t d) {
+APART void mix_values(const Query* queries, const T* v, int64_t stride, int64_t width, int64_t keys,
+                      const float* weights, const float (&sinks)[N], int64_t d) {
   static_assert(N <= 4);
   typedef float Four __attribute__((vector_size(16)));
   Floats sums[N][C] = {};

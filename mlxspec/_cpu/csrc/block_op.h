@@ -32,6 +32,9 @@ class Project : public mx::Primitive {
   explicit Project(Pass pass) : Primitive(mx::default_stream(mx::Device::cpu)), pass_(std::move(pass)) {}
 
   void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
+    // Each output lists the inputs, and the other lists would make a cache look shared.
+    for (auto& out : outputs)
+      if (&out.inputs() != &inputs) out.inputs().clear();
     Pass pass = pass_;
     allocate(outputs[0]);
     for (size_t i = 1; i < inputs.size(); i++) {
@@ -88,6 +91,7 @@ class BlockOp {
     auto& b = *block;
     for (auto matrix = matrices.begin(); Linear* to : {&b.q, &b.k, &b.v, &b.o, &b.gate, &b.up, &b.down}) {
       auto& [layout, panels, bias] = *matrix++;
+      require_fit(panels, layout);
       *to = {layout, reinterpret_cast<const uint32_t*>(hold(panels)), bias ? hold(*bias) : nullptr};
     }
     Norm* to[] = {&b.before_attention, &b.before_mlp, &b.q_norm, &b.k_norm};

@@ -38,6 +38,23 @@ inline void interleave(const uint32_t* records, int64_t outputs, int64_t words, 
   });
 }
 
+// One row of W as floats.
+inline void unpack_row(const Layout& layout, const uint32_t* panels, int64_t row, float* y) {
+  const uint32_t* w = panels + row / PANEL * PANEL * layout.record_words() + row % PANEL;
+  auto two_reals = [&](const uint32_t* at) {
+    if (layout.real == Real::float32) return std::pair{load<float>(at), load<float>(at + PANEL)};
+    return std::pair{lower_half(*at + Words{}, layout.real)[0], upper_half(*at + Words{}, layout.real)[0]};
+  };
+  const int words = layout.group * layout.bits / 32, real_words = layout.real == Real::float32 ? 2 : 1;
+  for (float* end = y + layout.inputs; y < end; w += (words + real_words) * PANEL) {
+    auto [first, second] = two_reals(w + words * PANEL);
+    if (!layout.bits) *y++ = first, *y++ = second;
+    for (int word = 0; word < words; word++)
+      for (int shift = 0; shift < 32; shift += layout.bits)
+        *y++ = (w[word * PANEL] >> shift & ((1 << layout.bits) - 1)) * first + second;
+  }
+}
+
 // One group of one row of x as signed bytes, with its scale and its sum.
 template <int GROUP>
 struct Block {
@@ -46,7 +63,7 @@ struct Block {
 };
 
 template <int BITS, int GROUP, int TOP = 127>
-INLINE void quantize(const float* x, Block<GROUP>& block) {
+APART void quantize(const float* x, Block<GROUP>& block) {
   Floats peak{}, poison{};
   UNROLL for (int i = 0; i < GROUP; i += LANES) {
     Floats v = load<Floats>(x + i);
@@ -72,13 +89,17 @@ INLINE void quantize(const float* x, Block<GROUP>& block) {
   block.sum = block.scale * sum(total);
 }
 
-// Asks for the next 32 kB of weights while these are used, a little from each of its pages in turn:
-// the hardware keeps more reads in flight across several pages than along one.
+// Asks for later weights while these are used.
 INLINE void prefetch(const uint32_t* w) {
-  constexpr uintptr_t PAGE = 4096, PAGES = 8, WINDOW = PAGE * PAGES, STEP = PANEL * 4 < 64 ? 64 : PANEL * 4;
+#if defined(MLXSPEC_VNNI)
+  // The next 32 kB, a little from each of its pages in turn: a Xeon keeps more reads in flight that way.
+  constexpr uintptr_t PAGE = 4096, PAGES = 8, WINDOW = PAGE * PAGES, STEP = PANEL * 4;
   uintptr_t at = reinterpret_cast<uintptr_t>(w), step = at % WINDOW / STEP;
   auto ahead = reinterpret_cast<const char*>(at / WINDOW * WINDOW + WINDOW + step % PAGES * PAGE + step / PAGES * STEP);
   UNROLL for (uintptr_t i = 0; i < STEP; i += 64) __builtin_prefetch(ahead + i, 0, 2);
+#else
+  __builtin_prefetch(w + 1024);
+#endif
 }
 
 // Seven bits, which only training uses, are stored as eight.
@@ -123,7 +144,7 @@ INLINE void store_tile(const Floats (&sums)[ROWS][2], float* y, int64_t stride, 
 }
 
 template <int BITS, int GROUP, int ROWS>
-void quantized_tile(const Layout& layout, const uint32_t* w, const Block<GROUP>* x, float* y, int64_t columns) {
+APART void quantized_tile(const Layout& layout, const uint32_t* w, const Block<GROUP>* x, float* y, int64_t columns) {
   Floats sums[ROWS][2] = {};
   const Real real = layout.real;
   for (int64_t groups = layout.inputs / GROUP; groups > 0; groups--, x += ROWS) {
@@ -131,22 +152,28 @@ void quantized_tile(const Layout& layout, const uint32_t* w, const Block<GROUP>*
     group_products<BITS>(w, x, dots);
     w += group_words(BITS, GROUP) * PANEL;
     prefetch(w);
-    UNROLL for (int c = 0; c < 2; c++) {
-      Words word = load<Words>(w + c * LANES);
-      Floats scale = real == Real::float32 ? (Floats)word : lower_half(word, real);
-      Floats bias = real == Real::float32 ? load<Floats>(w + PANEL + c * LANES) : upper_half(word, real);
-      UNROLL for (int r = 0; r < ROWS; r++) {
-        Floats biased = fma(bias, splat(x[r].sum), sums[r][c]);
-        sums[r][c] = fma(to_floats(dots[r][c].total) * x[r].scale, scale, biased);
+    auto accumulate = [&](Real real) __attribute__((always_inline)) {
+      UNROLL for (int c = 0; c < 2; c++) {
+        Words word = load<Words>(w + c * LANES);
+        Floats scale = real == Real::float32 ? (Floats)word : lower_half(word, real);
+        Floats bias = real == Real::float32 ? load<Floats>(w + PANEL + c * LANES) : upper_half(word, real);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+          Floats biased = fma(bias, splat(x[r].sum), sums[r][c]);
+          sums[r][c] = fma(to_floats(dots[r][c].total) * x[r].scale, scale, biased);
+        }
       }
-    }
-    w += real == Real::float32 ? 2 * PANEL : PANEL;
+      w += real == Real::float32 ? 2 * PANEL : PANEL;
+    };
+    if (real == Real::bfloat16) [[likely]]
+      accumulate(Real::bfloat16);
+    else
+      accumulate(real);
   }
   store_tile(sums, y, layout.outputs, columns);
 }
 
 template <Real REAL, int ROWS>
-void dense_tile(const Layout& layout, const uint32_t* w, const float* x, float* y, int64_t columns) {
+APART void dense_tile(const Layout& layout, const uint32_t* w, const float* x, float* y, int64_t columns) {
   Floats sums[ROWS][2] = {};
   const int64_t inputs = layout.inputs;
   auto add = [&](Floats left, Floats right, int64_t k) __attribute__((always_inline)) {

@@ -26,11 +26,22 @@ mx::array interleave_op(const mx::array& records) {
   return lazy("Interleave", {panels, words, PANEL}, {records}, body, mx::uint32);
 }
 
+// An id past either end gets the nearest row.
+mx::array lookup_op(const mx::array& ids, const mx::array& panels, const Layout& layout) {
+  require_fit(panels, layout);
+  mx::Shape shape = ids.shape();
+  shape.push_back(layout.inputs);
+  return lazy("Lookup", shape, {mx::astype(ids, mx::int32), panels}, [=, count = ids.size()](Inputs& in, float* y) {
+    const int32_t* rows = in.flat<int32_t>(0);
+    const uint32_t* w = in.flat<uint32_t>(1);
+    for (size_t i = 0; i < count; i++)
+      unpack_row(layout, w, std::clamp<int64_t>(rows[i], 0, layout.outputs - 1), y + i * layout.inputs);
+  });
+}
+
 mx::array matmul_op(const mx::array& x, const mx::array& panels, const Layout& layout) {
   require(x.ndim() > 0 && x.shape(-1) == layout.inputs, "matmul: the input's width does not fit the weights");
-  require(panels.dtype() == mx::uint32 &&
-              int64_t(panels.size()) == ceil_div(layout.outputs, PANEL) * PANEL * layout.record_words(),
-          "matmul: the weights do not fit their layout");
+  require_fit(panels, layout);
   mx::Shape shape = x.shape();
   shape.back() = layout.outputs;
   int64_t rows = x.size() / layout.inputs;
@@ -151,7 +162,7 @@ NB_MODULE(mlxspec_kernels, m) {
   nb::class_<Layout>(m, "Layout")
       .def("__init__", [](Layout* self, int outputs, int inputs, int bits, int group, int real) {
         bool quantized = (bits == 4 || bits == 8) && (group == 32 || group == 64) && inputs % group == 0;
-        require(inputs > 0 && real >= 0 && real <= 2 && (bits ? quantized : real == 0 || inputs % 2 == 0),
+        require(inputs > 0 && real >= 0 && real <= 2 && (bits ? quantized : inputs % 2 == 0),
                 "unsupported layout");
         new (self) Layout{outputs, inputs, bits, group, Real(real)};
       });
@@ -161,6 +172,7 @@ NB_MODULE(mlxspec_kernels, m) {
   m.def("use_threads", [](int threads) { Pool::shared().grow(threads); });
   bind_training(m);
   m.def("interleave", interleave_op);
+  m.def("lookup", lookup_op);
   m.def("matmul", matmul_op);
   m.def("swiglu", swiglu_op);
   m.def("gumbel", gumbel_op, nb::arg("shape"), nb::arg("key"));

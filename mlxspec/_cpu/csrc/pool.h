@@ -60,7 +60,7 @@ class Pool {
   void work() {
     uint64_t state = unclaimed_;
     while (int64_t left = uint32_t(state)) {
-      int64_t take = std::min(left, std::max<int64_t>(state >> 32, left / (2 * threads_)));
+      int64_t take = std::min(left, std::max<int64_t>(state >> 32, left * 3 / (4 * threads_)));
       if (!unclaimed_.compare_exchange_weak(state, state - take)) continue;
       working_ = true;
       call_(job_, count_ - left, count_ - left + take);

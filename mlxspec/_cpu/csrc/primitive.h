@@ -100,6 +100,12 @@ inline void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }
 
+inline void require_fit(const mx::array& panels, const Layout& layout) {
+  require(panels.dtype() == mx::uint32 &&
+              int64_t(panels.size()) == ceil_div(layout.outputs, PANEL) * PANEL * layout.record_words(),
+          "the weights do not fit their layout");
+}
+
 inline mx::array f32(const mx::array& x) { return mx::astype(x, mx::float32); }
 
 // Calls f with a value of the type that a cache of this type holds.

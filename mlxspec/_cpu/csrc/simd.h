@@ -21,6 +21,8 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+// For a hot loop. Inlined into a large caller, GCC takes it for cold code and clears its registers with memset.
+#define APART __attribute__((noinline, hot))
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace mlxspec {
