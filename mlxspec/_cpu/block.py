@@ -1,6 +1,7 @@
-"""A whole Llama-style decoder block as one call. Run one by one, its thirty operations cost a small model more
-than its weights do."""
+"""Llama-style decoder blocks, all in one call. One by one, their operations cost a small model more than its weights."""
 
+from functools import cache
+from itertools import cycle
 from types import ModuleType
 from typing import Any
 
@@ -12,27 +13,30 @@ from mlx_lm.models.rope_utils import Llama3RoPE
 from .fast import periods
 from .layers import PackedLinear
 
-FORMS = [(family.TransformerBlock, family.Attention, family.MLP) for family in (llama, qwen2, qwen3)]
+FAMILIES = {llama.LlamaModel: llama, qwen2.Qwen2Model: qwen2, qwen3.Qwen3Model: qwen3}
 
 
-class Block:
-    def __init__(self, run: Any, heads: int, width: int) -> None:
-        self.run, self.empty = run, (1, heads, 0, width)
+class Stack:
+    def __init__(self, native: ModuleType, blocks: list[Any], heads: int, width: int) -> None:
+        self.runs = cache(lambda first, end: native.Stack(blocks[first:end]))
+        self.empty = (1, heads, 0, width)
 
-    def __call__(self, x: mx.array, caches: list[Any], counts: list[int]) -> mx.array:
-        """`x` holds each sequence's count of rows, end to end. They attend causally, and join its plain cache."""
+    def __call__(self, x: mx.array, first: int, caches: list[Any], counts: list[int]) -> mx.array:
+        """Run blocks from `first` on. `x` holds each sequence's count of rows, end to end, which attend causally.
+
+        `caches` has, for each block, each sequence's plain cache.
+        """
         parts = []
-        for cache, rows in zip(caches, counts, strict=True):
-            if cache.keys is None:
-                cache.keys = cache.values = mx.zeros(self.empty, cache.dtype or mx.float32)
-            capacity = cache.keys.shape[2]
-            if cache.offset + rows > capacity:
-                capacity = cache.offset + -(-rows // cache.step) * cache.step
-            parts.append((cache.keys, cache.values, cache.offset, rows, capacity))
-        y, *buffers = self.run(x, parts)
-        for index, (cache, rows) in enumerate(zip(caches, counts, strict=True)):
-            cache.keys, cache.values = buffers[2 * index : 2 * index + 2]
-            cache.offset += rows
+        for own, rows in zip(caches, cycle(counts)):
+            if own.keys is None:
+                own.keys, own.values = (mx.zeros(self.empty, own.dtype or mx.float32) for _ in range(2))
+            capacity = own.keys.shape[2]
+            if own.offset + rows > capacity:
+                capacity = own.offset + -(-rows // own.step) * own.step
+            parts.append((own.keys, own.values, own.offset, rows, capacity))
+        y, *buffers = self.runs(first, first + len(caches) // len(counts))(x, parts)
+        for own, rows, keys, values in zip(caches, cycle(counts), buffers[::2], buffers[1::2]):
+            own.keys, own.values, own.offset = keys, values, own.offset + rows
         return y
 
 
@@ -41,10 +45,9 @@ def _origin(module: Any) -> type:
     return next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("mlxspec."))
 
 
-def fuse(native: ModuleType, layer: nn.Module) -> Block | None:
-    """None unless this tuned layer is exactly of a known form."""
+def _block(native: ModuleType, family: ModuleType, layer: nn.Module) -> Any:
     attention, mlp = layer.get("self_attn"), layer.get("mlp")
-    if (_origin(layer), _origin(attention), _origin(mlp)) not in FORMS:
+    if [*map(_origin, (layer, attention, mlp))] != [family.TransformerBlock, family.Attention, family.MLP]:
         return None
     matrices = [attention[f"{name}_proj"] for name in "qkvo"] + [mlp[f"{name}_proj"] for name in ("gate", "up", "down")]
     norms = [layer.input_layernorm, layer.post_attention_layernorm]
@@ -52,17 +55,19 @@ def fuse(native: ModuleType, layer: nn.Module) -> Block | None:
     rope = attention.rope
     if _origin(rope) not in (nn.RoPE, Llama3RoPE) or not all(isinstance(matrix, PackedLinear) for matrix in matrices):
         return None
-    width = attention.q_proj.height // attention.n_heads
-    if width % native.LANES:
+    if (width := attention.q_proj.height // attention.n_heads) % native.LANES:
         return None
-    turning = (periods(rope.dims, float(rope.base)), rope.scale) if _origin(rope) is nn.RoPE else (rope._freqs, 1.0)
-    run = native.Block(
-        [(matrix.layout, matrix.panels, matrix.get("bias")) for matrix in matrices],
-        [(norm.weight, norm.eps) for norm in norms],
-        turning[0],
-        bool(rope.traditional),
-        turning[1],
-        width,
-        attention.scale,
-    )
-    return Block(run, attention.n_kv_heads, width)
+    turns, scale = (periods(rope.dims, float(rope.base)), rope.scale) if _origin(rope) is nn.RoPE else (rope._freqs, 1)
+    weights = [(matrix.layout, matrix.panels, matrix.get("bias")) for matrix in matrices]
+    scales = [(norm.weight, norm.eps) for norm in norms]
+    return native.Block(weights, scales, turns, bool(rope.traditional), scale, width, attention.scale)
+
+
+def fuse(native: ModuleType, trunk: nn.Module) -> Stack | None:
+    """None unless this tuned module is an embedding, blocks of exactly a known form, and a norm."""
+    if (family := FAMILIES.get(_origin(trunk))) is None or getattr(trunk, "pipeline_size", 1) > 1:
+        return None
+    if not all(blocks := [_block(native, family, layer) for layer in trunk.layers]):
+        return None
+    attention = trunk.layers[0].self_attn
+    return Stack(native, blocks, attention.n_kv_heads, attention.k_proj.height // attention.n_kv_heads)

@@ -11,7 +11,7 @@ from .._errors import log
 from .._machine import cores
 from .._views import slots
 from . import build
-from .block import Block, fuse
+from .block import Stack, fuse
 from .fast import Fast
 from .gradients import Gradients
 from .layers import QUANTIZED, pack, packable
@@ -50,8 +50,8 @@ class Kernels:
         layer.weight = weight
         return pack(self.native, layer)
 
-    def block(self, layer: nn.Module) -> Block | None:
-        return fuse(self.native, layer)
+    def stack(self, trunk: nn.Module) -> Stack | None:
+        return fuse(self.native, trunk)
 
     def gradients(self) -> Gradients:
         return Gradients(self.native)

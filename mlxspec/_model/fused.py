@@ -1,6 +1,7 @@
 """Gives whole layers to the CPU kernels, in the passes that need nothing but causal attention on plain caches."""
 
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import mlx.core as mx
@@ -9,21 +10,27 @@ import mlx.nn as nn
 from .._backend import Backend
 from .._views import wrap
 from . import trace
-from .batch import Each
 from .kv import PlainCache
 
 
-def _run(block: Any, inner: Any, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-    if type(cache) is PlainCache and x.shape[0] == 1 and not isinstance(mask, mx.array):
-        return block(x, [cache], [x.shape[1]])
-    if type(cache) is Each and all(
-        type(own) is PlainCache and not isinstance(hides, mx.array) for own, hides in zip(cache, mask, strict=True)
-    ):
-        return block(x, cache, [part.rows for part in trace.current.get().parts])
-    return inner(x, mask, cache)
+def _run(trunk: nn.Module, stack: Any, taps: set[int], inner: Any, ids: mx.array, cache: Any, *rest: Any) -> mx.array:
+    whole = trace.current.get()
+    parts, depth = whole.parts or [whole], len(trunk.layers)
+    caches = [own for each in cache for own in each] if whole.parts else cache or [None]
+    if ids.shape[0] > 1 or any(part.tree for part in parts) or any(type(own) is not PlainCache for own in caches):
+        return inner(ids, cache, *rest)
+    x, counts = trunk.embed_tokens(ids), [part.rows or ids.shape[1] for part in parts]
+    for first, end in pairwise(sorted({0, depth, *(tap for tap in taps if tap > 0)})):
+        if first in taps:
+            whole.hidden[first] = x
+        x = stack(x, first, caches[first * len(parts) : end * len(parts)], counts)
+    if depth in taps:
+        whole.hidden[depth] = x
+    return trunk.norm(x)
 
 
-def fuse_layers(network: nn.Module, backend: Backend) -> None:
-    for layer in getattr(network, "layers", ()):
-        if backend.kernels and layer is not None and (block := backend.kernels.block(layer)):
-            wrap(layer, partial(_run, block))
+def fuse_layers(network: nn.Module, backend: Backend, taps: set[int]) -> None:
+    """`taps` is the model's own set, which may grow."""
+    for trunk in network.modules():
+        if backend.kernels and (stack := backend.kernels.stack(trunk)):
+            wrap(trunk, partial(_run, trunk, stack, taps))

@@ -49,14 +49,14 @@ class Model:
         # The kernels compute in float32. A 16-bit model's cache stays 16 bits wide, and so half as slow to read.
         self._cache_dtype = mx.float16 if backend.kernels and parts.is_16_bit(network) else None
         backend.prepare(network)
-        fused.fuse_layers(network, backend)
+        self._taps: set[int] = set()
+        fused.fuse_layers(network, backend, self._taps)
         self._replayable = recurrent.record(network) > 0
         self.no_trees = trees.obstacle(network, config.get("model_type"))  # a reason, or None
         self.shares_passes = config.get("model_type") in batch.FAMILIES
         self.sharded = False
         self.matmul_trial: str | None = None  # on a Mac, what came of trying our Metal matmul
         self._branches = self._batches = False
-        self._taps: set[int] = set()
         self._unpack: dict[tuple[int, int], bool] = {}
         logits = self._probe(self.make_cache())
         self.vocab_size, self.dtype = logits.shape[-1], logits.dtype

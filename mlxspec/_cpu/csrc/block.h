@@ -66,9 +66,9 @@ struct DecoderBlock {
     }
   }
 
-  // Attention, the MLP and both residual sums.
+  // Adds the results of attention and then of the MLP to x.
   template <class T>
-  void finish(const float* x, int64_t rows, const std::vector<Span<T>>& spans, const float* queries, float* y) const {
+  void finish(float* x, int64_t rows, const std::vector<Span<T>>& spans, const float* queries) const {
     const int64_t wide = q.layout.outputs, size = rows * q.layout.inputs, inner = rows * gate.layout.outputs;
     float *mixed = scratch(rows * wide + size + 2 * inner), *state = mixed + rows * wide;
     float *gates = state + size, *ups = gates + inner;
@@ -79,13 +79,13 @@ struct DecoderBlock {
       attention<T>({own, cached(span.keys), cached(span.values), scale, true, {}, nullptr, mixed + at});
       at += span.rows * wide;
     }
-    o(mixed, rows, y);
-    add_to(y, x, size);
-    before_mlp(y, size, state);
+    o(mixed, rows, state);
+    add_to(x, state, size);
+    before_mlp(x, size, state);
     gate(state, rows, gates), up(state, rows, ups);
     swiglu(gates, ups, inner, gates);
     down(gates, rows, state);
-    add_to(y, state, size);
+    add_to(x, state, size);
   }
 
  private:

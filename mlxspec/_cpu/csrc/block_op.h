@@ -1,7 +1,8 @@
-// A decoder block as two primitives. The first writes into the caches; a prompt's last layer needs no more.
+// A run of decoder blocks as two primitives. The first ends when the last cache is written: a prompt needs no more.
 #pragma once
 
 #include <optional>
+#include <span>
 #include <tuple>
 
 #include "block.h"
@@ -9,27 +10,83 @@
 
 namespace mlxspec {
 
-struct BlockWeights : DecoderBlock {
-  Arrays arrays;  // that its pointers point into
+// A block, and the arrays that its pointers point into.
+struct HeldBlock : DecoderBlock {
+  using Matrix = std::tuple<Layout, mx::array, std::optional<mx::array>>;  // with its panels and its bias
+  using Scale = std::tuple<mx::array, float>;                              // a norm's weight and epsilon
+
+  // In the order of DecoderBlock's members. The last two norms may be left out.
+  HeldBlock(std::vector<Matrix> matrices, std::vector<Scale> norms, mx::array rope_periods, bool adjacent,
+            float rope_scale, int width_of_head, float score_scale)
+      : DecoderBlock{} {
+    require(matrices.size() == 7 && (norms.size() == 2 || norms.size() == 4), "block: parts are missing");
+    periods = hold(rope_periods), turn = {int64_t(rope_periods.size()), adjacent, rope_scale};
+    head_width = width_of_head, scale = score_scale;
+    for (auto matrix = matrices.begin(); Linear* to : {&q, &k, &v, &o, &gate, &up, &down}) {
+      auto& [layout, panels, bias] = *matrix++;
+      require_fit(panels, layout);
+      *to = {layout, reinterpret_cast<const uint32_t*>(hold(panels)), bias ? hold(*bias) : nullptr};
+    }
+    const int64_t width = q.layout.inputs, wide = q.layout.outputs, narrow = k.layout.outputs;
+    Norm* to[] = {&before_attention, &before_mlp, &q_norm, &k_norm};
+    for (size_t i = 0; i < norms.size(); i++) {
+      auto& [weight, eps] = norms[i];
+      require(int64_t(weight.size()) == (i < 2 ? width : head_width), "block: a norm does not fit");
+      *to[i] = {hold(weight), int64_t(weight.size()), eps};
+    }
+    auto is = [](const Linear& m, int64_t outputs, int64_t inputs) {
+      return m.layout.outputs == outputs && m.layout.inputs == inputs;
+    };
+    const int64_t inner = gate.layout.outputs;
+    require(head_width % LANES == 0 && 2 * turn.pairs <= head_width && narrow % head_width == 0 && wide % narrow == 0 &&
+                is(k, narrow, width) && is(v, narrow, width) && is(o, width, wide) && is(gate, inner, width) &&
+                is(up, inner, width) && is(down, width, inner),
+            "block: the shapes do not agree");
+  }
+
+ private:
+  const float* hold(const mx::array& a) {
+    mx::array& held = arrays_.emplace_back(a.dtype() == mx::uint32 ? a : mx::contiguous(f32(a)));
+    held.eval();
+    return held.data<float>();
+  }
+
+  Arrays arrays_;
 };
 
+using Blocks = std::shared_ptr<const std::vector<HeldBlock>>;
+
 struct Pass {
-  std::shared_ptr<const BlockWeights> block;
+  Blocks blocks;
   int64_t rows = 0;
-  std::vector<Span<void>> spans;
+  std::vector<Span<void>> spans;  // for each block, one for each sequence
 
   template <class T>
-  std::vector<Span<T>> typed() const {
-    std::vector<Span<T>> all;
-    for (const auto& s : spans) all.push_back({s.offset, s.rows, s.capacity, (T*)s.keys, (T*)s.values});
-    return all;
+  std::vector<Span<T>> of_block(size_t block) const {
+    std::vector<Span<T>> own;
+    for (size_t each = spans.size() / blocks->size(); const auto& s : std::span(spans).subspan(block * each, each))
+      own.push_back({s.offset, s.rows, s.capacity, static_cast<T*>(s.keys), static_cast<T*>(s.values)});
+    return own;
+  }
+
+  int64_t size() const { return rows * blocks->front().q.layout.inputs; }
+
+  // Leaves the last block's input in `state`, and its queries after that.
+  template <class T>
+  void begin(const float* x, float* state) const {
+    std::copy_n(x, size(), state);
+    for (size_t at = 0; at < blocks->size(); at++) {
+      auto own = of_block<T>(at);
+      (*blocks)[at].project(state, rows, own, state + size());
+      if (at + 1 < blocks->size()) (*blocks)[at].finish(state, rows, own, state + size());
+    }
   }
 };
 
-// From x and each sequence's keys and values, to the queries and the same caches with the new rows.
-class Project : public mx::Primitive {
+// From x and the caches' keys and values, to the state that `Pass::begin` leaves and the caches with the new rows.
+class Begin : public mx::Primitive {
  public:
-  explicit Project(Pass pass) : Primitive(mx::default_stream(mx::Device::cpu)), pass_(std::move(pass)) {}
+  explicit Begin(Pass pass) : Primitive(mx::default_stream(mx::Device::cpu)), pass_(std::move(pass)) {}
 
   void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
     // Each output lists the inputs, and the other lists would make a cache look shared.
@@ -42,14 +99,13 @@ class Project : public mx::Primitive {
       take_over(inputs[i], outputs[i], span.offset);
       (i % 2 ? span.keys : span.values) = outputs[i].data<void>();
     }
-    auto body = [pass, cache = outputs[1].dtype(), queries = outputs[0].data<float>()](Inputs& in) {
-      with_element(cache, [&]<class T>(T) { pass.block->project(in.flat(0), pass.rows, pass.typed<T>(), queries); });
-    };
-    dispatch(stream(), {inputs[0]}, std::move(body));
+    dispatch(stream(), {inputs[0]}, [pass, cache = outputs[1].dtype(), state = outputs[0].data<float>()](Inputs& in) {
+      with_element(cache, [&]<class T>(T) { pass.begin<T>(in.flat(0), state); });
+    });
   }
 
   void eval_gpu(const Arrays&, Arrays&) override { throw std::runtime_error("mlxspec's kernels run on the CPU"); }
-  const char* name() const override { return "BlockProject"; }
+  const char* name() const override { return "BlocksBegin"; }
 
  private:
   // Gives `out` the buffer of `in` if nothing else uses it, or else a copy of its filled rows.
@@ -72,88 +128,65 @@ class Project : public mx::Primitive {
   Pass pass_;
 };
 
-class BlockOp {
+class Stack {
  public:
-  using Matrix = std::tuple<Layout, mx::array, std::optional<mx::array>>;  // with its panels and its bias
-  using Scale = std::tuple<mx::array, float>;                              // a norm's weight and epsilon
-  using Part = std::tuple<mx::array, mx::array, int, int, int>;            // keys, values, offset, rows, capacity
+  using Part = std::tuple<mx::array, mx::array, int, int, int>;  // keys, values, offset, rows, capacity
 
-  // In the order of DecoderBlock's members. The last two norms may be left out.
-  BlockOp(std::vector<Matrix> matrices, std::vector<Scale> norms, mx::array periods, bool adjacent, float turn,
-          int head_width, float scale) {
-    require(matrices.size() == 7 && (norms.size() == 2 || norms.size() == 4), "block: parts are missing");
-    auto block = std::make_shared<BlockWeights>();
-    auto hold = [&](const mx::array& a) {
-      mx::array& held = block->arrays.emplace_back(a.dtype() == mx::uint32 ? a : mx::contiguous(f32(a)));
-      held.eval();
-      return held.data<float>();
+  explicit Stack(std::vector<HeldBlock> blocks) : blocks_(std::make_shared<std::vector<HeldBlock>>(std::move(blocks))) {
+    auto sizes = [](const HeldBlock& b) {
+      return std::tuple(b.q.layout.inputs, b.q.layout.outputs, b.k.layout.outputs, b.head_width);
     };
-    auto& b = *block;
-    for (auto matrix = matrices.begin(); Linear* to : {&b.q, &b.k, &b.v, &b.o, &b.gate, &b.up, &b.down}) {
-      auto& [layout, panels, bias] = *matrix++;
-      require_fit(panels, layout);
-      *to = {layout, reinterpret_cast<const uint32_t*>(hold(panels)), bias ? hold(*bias) : nullptr};
-    }
-    Norm* to[] = {&b.before_attention, &b.before_mlp, &b.q_norm, &b.k_norm};
-    for (size_t i = 0; i < norms.size(); i++) {
-      auto& [weight, eps] = norms[i];
-      require(int64_t(weight.size()) == (i < 2 ? b.q.layout.inputs : head_width), "block: a norm does not fit");
-      *to[i] = {hold(weight), int64_t(weight.size()), eps};
-    }
-    b.periods = hold(periods), b.turn = {int64_t(periods.size()), adjacent, turn};
-    b.head_width = head_width, b.scale = scale;
-    const int64_t width = b.q.layout.inputs, wide = b.q.layout.outputs, narrow = b.k.layout.outputs;
-    auto is = [](const Linear& m, int64_t outputs, int64_t inputs) {
-      return m.layout.outputs == outputs && m.layout.inputs == inputs;
-    };
-    require(head_width % LANES == 0 && 2 * b.turn.pairs <= head_width && narrow % head_width == 0 &&
-                wide % narrow == 0 && is(b.k, narrow, width) && is(b.v, narrow, width) && is(b.o, width, wide) &&
-                is(b.gate, b.down.layout.inputs, width) && is(b.up, b.down.layout.inputs, width) &&
-                b.down.layout.outputs == width,
-            "block: the shapes do not agree");
-    block_ = block;
+    require(!blocks_->empty(), "stack: there are no blocks");
+    for (const auto& block : *blocks_) require(sizes(block) == sizes(blocks_->front()), "stack: the blocks differ");
   }
 
-  // Returns the block's output, then each part's keys and values. Their rows past the new ones are undefined.
+  // `parts` has, for each block, one for each sequence. Returns the last block's output, then each part's keys and
+  // values, whose rows past the new ones are undefined.
   Arrays operator()(const mx::array& x, const std::vector<Part>& parts) const {
-    require(!parts.empty(), "block: there are no rows");
-    const int width = block_->head_width, heads = block_->k.layout.outputs / width;
+    const size_t each = parts.size() / blocks_->size();
+    require(each > 0 && parts.size() == each * blocks_->size(), "stack: the caches do not fit the blocks");
+    const HeldBlock& block = blocks_->front();
+    const int width = block.head_width, heads = block.k.layout.outputs / width;
     const mx::Dtype cache = std::get<0>(parts[0]).dtype();
-    Pass pass{block_};
+    Pass pass{blocks_};
     Arrays inputs{f32(x)};
     std::vector<mx::Shape> shapes(1);
     for (const auto& [keys, values, offset, rows, capacity] : parts) {
-      require(offset >= 0 && rows > 0 && offset + rows <= capacity, "block: the rows do not fit the cache");
+      require(offset >= 0 && rows > 0 && offset + rows <= capacity &&
+                  rows == std::get<3>(parts[pass.spans.size() % each]),
+              "stack: the rows do not fit the cache");
       for (const auto& buffer : {keys, values}) {
         require(buffer.ndim() == 4 && buffer.shape() == mx::Shape{1, heads, buffer.shape(2), width} &&
                     buffer.shape(2) >= offset && buffer.dtype() == cache &&
                     (cache == mx::float16 || cache == mx::float32),
-                "block: a cache does not fit");
+                "stack: a cache does not fit");
         inputs.push_back(buffer), shapes.push_back({1, heads, capacity, width});
       }
-      pass.spans.push_back({offset, rows, capacity}), pass.rows += rows;
+      if (pass.spans.size() < each) pass.rows += rows;
+      pass.spans.push_back({offset, rows, capacity});
     }
-    require(int64_t(x.size()) == pass.rows * block_->q.layout.inputs, "block: the input does not fit");
-    shapes[0] = {int(pass.rows * block_->q.layout.outputs)};
+    require(int64_t(x.size()) == pass.size(), "stack: the input does not fit");
+    shapes[0] = {int(pass.rows), int(block.q.layout.inputs + block.q.layout.outputs)};
     std::vector<mx::Dtype> types(shapes.size(), cache);
     types[0] = mx::float32;
-    Arrays results = mx::array::make_arrays(shapes, types, std::make_shared<Project>(pass), inputs);
+    Arrays results = mx::array::make_arrays(shapes, types, std::make_shared<Begin>(pass), inputs);
 
-    Arrays later = results;
-    later.push_back(inputs[0]);
-    results[0] = lazy("BlockFinish", x.shape(), std::move(later), [pass, cache](Inputs& in, float* y) {
+    Arrays last(results.end() - 2 * each, results.end());
+    last.push_back(results[0]);
+    results[0] = lazy("BlocksEnd", x.shape(), std::move(last), [pass, cache](Inputs& in, float* y) {
       with_element(cache, [&]<class T>(T) {
-        auto spans = pass.typed<T>();
-        size_t at = 1;
+        auto spans = pass.of_block<T>(pass.blocks->size() - 1);
+        size_t at = 0;
         for (auto& span : spans) span.keys = (T*)in.flat<T>(at++), span.values = (T*)in.flat<T>(at++);
-        pass.block->finish(in.flat(at), pass.rows, spans, in.flat(0), y);
+        std::copy_n(in.flat(at), pass.size(), y);
+        pass.blocks->back().finish(y, pass.rows, spans, in.flat(at) + pass.size());
       });
     });
     return results;
   }
 
  private:
-  std::shared_ptr<const BlockWeights> block_;
+  Blocks blocks_;
 };
 
 }  // namespace mlxspec

@@ -166,9 +166,10 @@ NB_MODULE(mlxspec_kernels, m) {
                 "unsupported layout");
         new (self) Layout{outputs, inputs, bits, group, Real(real)};
       });
-  nb::class_<BlockOp>(m, "Block")
-      .def(nb::init<std::vector<BlockOp::Matrix>, std::vector<BlockOp::Scale>, mx::array, bool, float, int, float>())
-      .def("__call__", &BlockOp::operator());
+  using Matrices = std::vector<HeldBlock::Matrix>;
+  nb::class_<HeldBlock>(m, "Block")
+      .def(nb::init<Matrices, std::vector<HeldBlock::Scale>, mx::array, bool, float, int, float>());
+  nb::class_<Stack>(m, "Stack").def(nb::init<std::vector<HeldBlock>>()).def("__call__", &Stack::operator());
   m.def("use_threads", [](int threads) { Pool::shared().grow(threads); });
   bind_training(m);
   m.def("interleave", interleave_op);
