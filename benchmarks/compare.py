@@ -1,30 +1,34 @@
-"""Plain decoding, prefill, verify cost and memory, beside stock mlx-lm and llama.cpp. It prints Markdown tables.
+"""mlxspec's CPU kernels beside llama.cpp and the memory's bandwidth, on Linux. It prints Markdown tables.
 
 Finished runs are kept in --log, so an interrupted benchmark goes on where it stopped. See docs/benchmarks.md.
 """
 
 import argparse
 import json
-import os
-import statistics
+import random
+import re
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
+from statistics import geometric_mean, median
 from typing import Any
 
 import mlx.core as mx
-import mlx_lm
-from mlx_lm.generate import generate_step
 
 import mlxspec
 from mlxspec import _machine
+from mlxspec._bench import suite
 
 WORKLOADS = [json.loads(line) for line in Path(__file__).with_name("workloads.jsonl").read_text().splitlines()]
-TOKENS, PROMPT = 128, list(range(1000, 1128))
+TOKENS, PROMPT = 96, list(range(1000, 1128))
+CONTEXTS, CONTEXT_TOKENS = {128: 7, 4096: 1}, 48  # with the number of runs
+PEER = ["plain", "lookup:3", "lookup:7", "draft:3"]
+PLAIN, DEFAULT = "mlxspec, plain", "mlxspec, default"
 MEMORY_PROMPT = 2000
 
 
@@ -42,59 +46,47 @@ class Log:
         return self.rows[name]
 
 
-def reply(engine: mlxspec.Engine, prompt: Any, **options: Any) -> dict[str, Any]:
-    return vars(engine.generate(prompt, max_tokens=TOKENS, **options))
+def ours(engine: mlxspec.Engine, method: str, prompt: list[int], limit: int) -> dict[str, Any]:
+    busy = engine._target.backend.kernels.native.busy_seconds
+    marks = [(time.perf_counter(), busy(), chunk) for chunk in engine.stream(prompt, method=method, max_tokens=limit)]
+    (started, before, _), (ended, after, last) = marks[0], marks[-1]
+    outside = 1 - (after - before) / (ended - started)
+    result = last.result
+    return {"tps": result.generation_tps, "prefill": result.prompt_tps, "tokens": result.tokens, "outside": outside}
 
 
-def ours(engine: mlxspec.Engine) -> list[float]:
-    prefill = engine.generate(PROMPT, max_tokens=1, method="none").prompt_tps
-    return [reply(engine, WORKLOADS[0]["prompt"], method="none")["generation_tps"], prefill]
+def llama_cpp(args: argparse.Namespace, setting: str, text: str, limit: int, *more: str) -> dict[str, float]:
+    """Plain decoding is its lookup with no guesses. Its first token is free, so that is not counted."""
+    method, _, depth = setting.partition(":")
+    threads = _machine.cores()
+    command = ["-m", args.gguf, "-t", threads, "-c", 4608, "-b", 4608, "-n", limit, "--temp", 0, "--no-escape", *more]
+    command += ["--spec-draft-n-max", depth or 0, "-p", text]
+    if method == "draft":
+        command += ["--spec-type", "draft-simple", "-md", args.draft_gguf, "-td", threads]
+    program = args.llama_cpp.absolute() / ("llama-speculative-simple" if method == "draft" else "llama-lookup")
+    said = subprocess.run(list(map(str, [program, *command])), capture_output=True, check=True).stderr
+    (read, reading), (wrote, writing) = re.findall(rb"(?:en|de)coded +(\d+) tokens in +([\d.]+)", said)
+    return {"tps": (int(wrote) - (method != "draft")) / float(writing), "prefill": int(read) / float(reading)}
 
 
-def llama_cpp(program: Path, gguf: Path) -> list[float]:
-    threads = _machine.cores() if sys.platform == "linux" else os.cpu_count()
-    command = [program, "-m", gguf, "-t", threads, "-p", len(PROMPT), "-n", TOKENS, "-r", 1, "-o", "json"]
-    prefill, decoding = json.loads(subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout)
-    return [decoding["avg_ts"], prefill["avg_ts"]]
-
-
-@cache
-def stock_model(path: str) -> Any:
-    model, _ = mlx_lm.load(path)
-    if mx.default_device() == mx.cpu:
-        model.set_dtype(mx.float32)  # its fastest type there
-    return model
-
-
-def stock(path: str) -> list[float]:
-    """On a CPU it takes seconds a token, so it gets few."""
-    count = 4 if mx.default_device() == mx.cpu else TOKENS
-    model, marks = stock_model(path), []
-
-    def mark(*_: int) -> None:
-        marks.append(time.perf_counter())
-
-    for _ in generate_step(mx.array(PROMPT[: count + 1]), model, max_tokens=count, prompt_progress_callback=mark):
-        pass
-    mx.synchronize()
-    # After the first two marks, which enclose the prefill, it runs a pass for each token and one ahead.
-    return [(count + 1) / (time.perf_counter() - marks[1]), count / (marks[1] - marks[0])]
+def bandwidth(program: Path) -> float:
+    return float(subprocess.run([program, str(_machine.cores())], capture_output=True, check=True).stdout)
 
 
 def verify_cost(engine: mlxspec.Engine) -> dict[str, float]:
     target = engine._target
     state, seconds = target.make_cache(), defaultdict(list)
     mx.eval(target.forward(mx.array(PROMPT), state).logits)
-    for rows in [1, 2, 4, 8, 16] * 15:
+    for rows in [1, 2, 3, 4, 6, 8, 16] * 15:
         start = time.perf_counter()
         mx.eval(target.forward(mx.array(PROMPT[:rows]), state, undo=rows).logits)
         seconds[rows].append(time.perf_counter() - start)
         state.rewind(len(PROMPT))
-    return {str(rows): statistics.median(times) / statistics.median(seconds[1]) for rows, times in seconds.items()}
+    return {str(rows): median(times) / median(seconds[1]) for rows, times in seconds.items()}
 
 
 MEMORY_PROBE = """
-import json, re, resource, sys, pathlib, mlxspec
+import json, re, sys, pathlib, mlxspec
 from mlxspec._engine import Conversation
 talk = Conversation(mlxspec.load(sys.argv[1], draft_model=sys.argv[2]), max_tokens=32, num_draft_tokens=3)
 list(talk.stream(list(range(1000, 1000 + int(sys.argv[3])))))
@@ -102,9 +94,7 @@ state = talk.sequence
 drafter = state.team.drafters["draft-model"]
 weights = state.target.weight_bytes + drafter.model.weight_bytes
 caches = sum(x.nbytes for x in state.cache.arrays() + drafter.cache.arrays())
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-if sys.platform == "linux":  # where that figure starts from the parent's
-    peak = 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+peak = 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 print(json.dumps([peak, weights, caches]))
 """
 
@@ -120,37 +110,89 @@ def table(*rows: list[Any]) -> None:
     print()
 
 
-def report_engines(log: Log, engine: mlxspec.Engine, args: argparse.Namespace) -> None:
-    engines = {"mlxspec": partial(ours, engine), "mlx-lm": partial(stock, args.model)}
-    if args.llama_bench:
-        engines["llama.cpp"] = partial(llama_cpp, args.llama_bench, args.gguf)
-    runs = [{name: log.run(f"{name} {turn}", run) for name, run in engines.items()} for turn in range(args.repeats)]
+def report_suite(log: Log, engine: mlxspec.Engine, args: argparse.Namespace) -> None:
+    runs: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))  # by category and setting
+    for task in suite.tasks(engine, suite.read(None, []), [0]):
+        text = engine._tokenizer.decode(task.tokens)
+        arms = {f"llama.cpp, {name}": partial(llama_cpp, args, name, text, TOKENS) for name in PEER}
+        arms |= {
+            name: partial(ours, engine, how, task.tokens, TOKENS) for name, how in ((PLAIN, "none"), (DEFAULT, "auto"))
+        }
+        for name in random.Random(task.number).sample(list(arms), len(arms)):
+            runs[task.category][name].append(log.run(f"{name}, prompt {task.number}", arms[name]))
+    assert all(
+        a["tokens"] == b["tokens"] for own in runs.values() for a, b in zip(own[PLAIN], own[DEFAULT], strict=True)
+    )
+    speeds = {
+        category: {name: geometric_mean(run["tps"] for run in own[name]) for name in arms}
+        for category, own in runs.items()
+    }
+    for row in speeds.values():
+        row["llama.cpp, best"] = max(row[f"llama.cpp, {name}"] for name in PEER)
+    speeds["Geometric mean"] = {name: geometric_mean(each[name] for each in speeds.values()) for name in row}
+    rows = [
+        [
+            name,
+            *(f"{x:.1f}" for x in row.values()),
+            *(f"{row[DEFAULT] / row[x]:.2f}" for x in ("llama.cpp, best", PLAIN)),
+        ]
+        for name, row in speeds.items()
+    ]
+    table(["Tokens/s", *row, "Against llama.cpp's best", "Against our plain"], *rows)
+    outside = [median(run["outside"] for own in runs.values() for run in own[name]) for name in (PLAIN, DEFAULT)]
+    table(["", PLAIN, DEFAULT], ["Time outside the kernels", *(f"{share:.1%}" for share in outside)])
 
-    def cell(name: str, column: int) -> str:
-        values = [run[name][column] for run in runs]
-        return f"{statistics.median(values):.1f} ({min(values):.1f}-{max(values):.1f})"
 
-    table(["Tokens/s, median (range)", "Plain decoding", "Prefill"], *([n, cell(n, 0), cell(n, 1)] for n in engines))
-    costs = log.run("verify", partial(verify_cost, engine))
-    table(["Tokens verified", *costs], ["Cost in plain steps", *(f"{cost:.2f}" for cost in costs.values())])
+def report_contexts(log: Log, engine: mlxspec.Engine, args: argparse.Namespace, probe: Path) -> None:
+    rows, story = [], suite.read(None, ["creative"])[:1]
+    for length, repeats in CONTEXTS.items():
+        (task,) = suite.tasks(engine, story, [length])
+        text = engine._tokenizer.decode(task.tokens)
+        arms = {
+            "llama.cpp": partial(llama_cpp, args, "plain", text, CONTEXT_TOKENS, "--ignore-eos"),
+            "mlxspec": partial(ours, engine, "none", task.tokens, CONTEXT_TOKENS),
+            "bandwidth": partial(bandwidth, probe),
+        }
+        runs = [
+            {name: log.run(f"{name} {length} {turn}", run) for name, run in arms.items()} for turn in range(repeats)
+        ]
+        for key, title in (("tps", "Plain decoding"), ("prefill", "Prefill")):
+            own, peer = ([run[name][key] for run in runs] for name in ("mlxspec", "llama.cpp"))
+            ratio = median(a / b for a, b in zip(own, peer, strict=True))
+            rows.append([f"{title}, {length:,} tokens", f"{median(own):.1f}", f"{median(peer):.1f}", f"{ratio:.2f}"])
+        if length == len(PROMPT):
+            cache = engine._target.make_cache()
+            engine._target.forward(mx.array(PROMPT), cache)
+            cached = sum(x.nbytes for layer in cache.layers for x in layer.keys_and_values())
+            step = (engine._target.weight_bytes + cached * (1 + CONTEXT_TOKENS / 2 / length)) / 1e9
+            pairs = [(step * run["mlxspec"]["tps"], run["bandwidth"]) for run in runs]
+    table(["Tokens/s", "mlxspec", "llama.cpp", "Ratio"], *rows)
+    shares = sorted(read / most for read, most in pairs)
+    medians = [f"{median(column):.1f}" for column in zip(*pairs, strict=True)]
+    share = f"{median(shares):.0%} ({shares[0]:.0%}-{shares[-1]:.0%})"
+    table(["Plain decoding reads, GB/s", "Memory gives", "Share"], [*medians, share])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--draft-model", required=True)
-    parser.add_argument("--llama-bench", type=Path, help="llama.cpp's llama-bench program, built for this CPU")
-    parser.add_argument("--gguf", type=Path, help="the same model for llama.cpp")
-    parser.add_argument("--repeats", type=int, default=3, help="of the comparison between engines")
+    parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of its programs, built for this CPU")
+    parser.add_argument("--gguf", type=Path, required=True, help="the same model for llama.cpp")
+    parser.add_argument("--draft-gguf", type=Path, required=True, help="and the same draft model")
     parser.add_argument("--log", type=Path, required=True, help="a file for this run's raw results")
     args = parser.parse_args()
-    if bool(args.llama_bench) != bool(args.gguf):
-        parser.error("--llama-bench and --gguf go together")
 
     log, engine = Log(args.log), mlxspec.load(args.model, draft_model=args.draft_model)
-    engine.generate(PROMPT, max_tokens=8)  # warm up
+    engine.generate("Tell me about whales.", max_tokens=32)  # warm up
     print(f"{_machine.chip()}, mlxspec {mlxspec.__version__}, MLX {mx.__version__}\n")
-    report_engines(log, engine, args)
+    report_suite(log, engine, args)
+    with tempfile.TemporaryDirectory() as scratch:
+        source, probe = Path(__file__).with_name("bandwidth.cpp"), Path(scratch, "bandwidth")
+        subprocess.run(["g++", "-std=c++20", "-O2", "-pthread", source, "-o", probe], check=True)
+        report_contexts(log, engine, args, probe)
+    costs = log.run("verify", partial(verify_cost, engine))
+    table(["Tokens verified", *costs], ["Cost in plain steps", *(f"{cost:.2f}" for cost in costs.values())])
     sizes = {n: log.run(f"memory {n}", partial(memory, args.model, args.draft_model, n)) for n in (128, MEMORY_PROMPT)}
     rows = [
         [n, *(round(x / 1e6) for x in (peak, weights, caches, peak - weights - caches))]

@@ -60,7 +60,9 @@ def _fused(usual: Any) -> Any:
     return Bindings(KERNELS)._rebound(usual) if isinstance(usual, FunctionType) else usual
 
 
-FUSED = Bindings(KERNELS | dict.fromkeys(("normalize_qk", "gated_delta_update", "scaled_dot_product_attention"), _fused))
+FUSED = Bindings(
+    KERNELS | dict.fromkeys(("normalize_qk", "gated_delta_update", "scaled_dot_product_attention"), _fused)
+)
 
 
 def hollow(arrays: list[mx.array]) -> list[mx.array]:
@@ -101,7 +103,9 @@ class Device:
                 if name.startswith("mlxspec.") and getattr(module, "mx", None) is mx:
                     stack.enter_context(mock.patch.object(module, "mx", idle))
             stack.enter_context(mock.patch.object(parts, "signature", lambda _: ""))
-            stack.enter_context(mock.patch.object(recurrent, "gated_delta_update", _fused(recurrent.gated_delta_update)))
+            stack.enter_context(
+                mock.patch.object(recurrent, "gated_delta_update", _fused(recurrent.gated_delta_update))
+            )
             yield
 
 

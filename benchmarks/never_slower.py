@@ -18,6 +18,8 @@ from mlxspec._bench import arms, bench, page, runs, suite, tables
 from mlxspec._bench.summary import summarise
 from mlxspec._checkpoint.output import write_text
 from mlxspec._control.calibration import Calibration
+from mlxspec._engine import Conversation, Engine
+from mlxspec._model.cache import Cache
 
 FIXED = ["ngram:3", "ngram:7", "ngram:15", "draft-model:1", "draft-model:2", "draft-model:3"]
 PAIRS, TEMPERATURE = 7, 0.8
@@ -31,6 +33,22 @@ def with_random_weights(model: Path, folder: Path) -> str:
         mx.eval(tensors)
         mx.save_safetensors(str(path), tensors, {"format": "mlx"})
     return str(folder)
+
+
+class Prefills:
+    """The target reads each prompt once, and every run gets a copy. A draft model still has to read it, timed."""
+
+    def __init__(self) -> None:
+        self.caches: dict[tuple[int, ...], Cache] = {}
+
+    def __call__(self, conversation: Conversation, prompt: list[int]) -> None:
+        sequence = conversation.cache.fresh()
+        if tuple(prompt) not in self.caches:
+            sequence.resume(prompt)
+            sequence.prefill(prompt, len(prompt), lambda *_: None)
+            self.caches[tuple(prompt)] = sequence.cache
+        sequence.tokens[:], sequence.cache = prompt, self.caches[tuple(prompt)]
+        conversation.cache.put(sequence.fork())
 
 
 def progress(done: int, total: int) -> None:
@@ -55,22 +73,24 @@ def main() -> None:
         engine._calibration = Calibration(engine._methods[0].share)
     tasks, log = suite.tasks(good, suite.read(None, []), [0]), runs.Log(args.log, settings)
 
+    prefills = Prefills()
+
+    def arm(engine: Engine, setting: str, name: str = "") -> arms.Arm:
+        return replace(arms.arm(engine, setting, prepare=prefills), name=name or setting)
+
     def timed(planned: list) -> list[arms.Run]:
         runs.measure(planned, log, progress)
         return [log.rows[key] for key, _, _ in planned]
 
-    sweep = timed(runs.schedule([arms.arm(good, setting) for setting in FIXED], tasks, [0.0], 1))
+    sweep = timed(runs.schedule([arm(good, setting) for setting in FIXED], tasks, [0.0], 1))
     rows = sorted(summarise(sweep, FIXED, False)[0], key=lambda row: row["tokens_per_second"]["median"])
     best = {row["category"]: row["arm"] for row in rows}
 
-    common = [
-        arms.plain(good),
-        arms.arm(good, "auto"),
-        replace(arms.arm(useless, "auto"), name="auto, useless drafter"),
-    ]
+    common = [arm(good, "none", arms.PLAIN), arm(good, "none", arms.CONTROL), arm(good, "auto")]
+    common += [arm(useless, "auto", "auto, useless drafter")]
     planned, sizes = [], Counter(task.category for task in tasks)
     for task in tasks:
-        greedy = [arms.plain(good, arms.CONTROL), replace(arms.arm(good, best[task.category]), name="best fixed")]
+        greedy = [arm(good, best[task.category], "best fixed")]
         repeats = -(-PAIRS // sizes[task.category])
         for temp, chosen in ((0.0, common + greedy), (TEMPERATURE, common)):
             planned += runs.schedule(chosen, [task], [temp], repeats)
@@ -78,6 +98,7 @@ def main() -> None:
 
     names = [arms.PLAIN, arms.CONTROL, "auto", "best fixed", "auto, useless drafter"]
     notes = ["The best fixed settings: " + ", ".join(f"{category} {name}" for category, name in best.items())]
+    notes += ["The target had read each prompt beforehand, so the times to the first token leave that out."]
     about = settings | {"draft_models": [settings["draft_model"]], "repeats": PAIRS}
     report = bench.report(good, about, tasks, finished, names, notes)
     print(tables.markdown(report))

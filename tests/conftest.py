@@ -36,7 +36,7 @@ def calibrations(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def repeatable_weights():
     """MLX seeds itself from the clock, and new layers draw their weights from that."""
     mx.random.seed(0)
 

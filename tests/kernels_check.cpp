@@ -87,6 +87,11 @@ void check_halves() {
   expect(stored[0], 0x3c02, 0);
 }
 
+void check_log() {
+  for (float x : {1e-7f, 0.3f, 0.7071f, 0.999f, 0.9999999f, 1.0f, 1.5f, 16.6f})
+    expect(mlxspec::log(splat(x))[0], std::log(double(x)), 4e-7 * std::abs(std::log(double(x))));
+}
+
 void check_rowwise() {
   const int width = 37;
   Vector x = random_floats(width), w = random_floats(width), normed(width), gated(width);
@@ -106,6 +111,7 @@ int main() {
     for (int group : {32, 64}) check_matmul(bits, group);
   check_attention();
   check_halves();
+  check_log();
   check_rowwise();
   std::printf("%s: %d wrong\n", ISA, wrong);
 }

@@ -259,6 +259,8 @@ def test_float16_is_recommended_on_m1_and_m2(checkpoint, cli, tmp_path, monkeypa
 
 
 STALLED = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 import sys, time
 from mlxspec._cli import app
 from mlxspec._heads import mtp_files

@@ -97,11 +97,13 @@ def test_embedding(kernels, seed, rows, dtype, bits, group):
     st.sampled_from([8, 64, 80, 144]),
     st.sampled_from(["causal", "window", "bias", None]),
     st.booleans(),
+    st.sampled_from([mx.float32, mx.float16]),
 )
-def test_attention(kernels, seed, repeats, rows, past, width, masking, with_sinks):
+def test_attention(kernels, seed, repeats, rows, past, width, masking, with_sinks, cache):
     keys, heads = past + rows, 2 * repeats
     q = normal(seed, 2, rows, heads, width).transpose(0, 2, 1, 3)
-    k, v = normal(seed + 1, 2, 2, keys + 3, width)[:, :, :keys], normal(seed + 2, 2, 2, keys, 48)
+    k = normal(seed + 1, 2, 2, keys + 3, width).astype(cache)[:, :, :keys]
+    v = normal(seed + 2, 2, 2, keys, 48).astype(cache)
     age = np.arange(past, keys)[:, None] - np.arange(keys)
     seen = {"causal": age >= 0, "window": (age >= 0) & (age < 5)}.get(masking, np.ones_like(age, bool))
     bias = normal(seed + 3, heads, rows, keys) * (masking == "bias")
@@ -137,6 +139,16 @@ def test_norm_and_swiglu(kernels, seed, rows, width):
     np.testing.assert_allclose(kernels.fast.rms_norm(x, None, 1e-5), normed, atol=1e-5)
     gated = exact(x) / (1 + np.exp(-exact(x))) * exact(weight)
     np.testing.assert_allclose(kernels.native.swiglu(x, weight), gated, rtol=1e-5, atol=1e-6)
+
+
+def test_gumbel_noise_has_its_distribution_and_no_pattern(kernels):
+    keys = [(7, 1), (7, 2), (8, 1), (0, 0)]
+    noise = np.array([kernels.native.gumbel((3, 33_333), key=mx.array(key, mx.uint32)) for key in keys], np.float64)
+    uniform = np.exp(-np.exp(-noise)).reshape(len(keys), -1)
+    size = uniform.shape[1]
+    assert np.abs(np.sort(uniform) - np.arange(size) / size).max() < 2 / size**0.5  # Kolmogorov's, at 0.001
+    shifted = np.concatenate([np.roll(uniform, lag, axis=1) for lag in (0, 1, 2, 8, 16)])
+    assert np.abs(np.corrcoef(shifted) - np.eye(len(shifted))).max() < 4.5 / size**0.5
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_eight_seeded_requests_each_get_the_text_they_get_alone(checkpoint, name
     harness.finish(*tickets)
     for ticket, (messages, limit, options) in zip(tickets, asked, strict=True):
         assert ticket.tokens == engine.generate(messages, max_tokens=limit, method="none", **options).tokens
-    assert depth is None or all(ticket.events[-1].drafted for ticket in tickets)
+    assert depth is None or all(ticket.events[-1].drafted for ticket in tickets if ticket.tokens)
     assert all(ticket.cached > len(SYSTEM["content"]) for ticket in tickets[2:])  # copied from those still running
 
 

@@ -385,6 +385,15 @@ def test_bad_flags_are_refused_before_the_model_loads(cli):
     cli("serve", "--api-key", "").refused("empty")
 
 
+def two_free_ports():
+    """The first of two in a row, below the range that connections take theirs from."""
+    for port in range(20_000 + 2 * (os.getpid() % 4000), 32_000, 2):
+        with suppress(OSError), socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", port))
+            second.bind(("127.0.0.1", port + 1))
+            return port
+
+
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
@@ -397,8 +406,7 @@ def test_two_ranks_give_one_ranks_tokens(checkpoint, cli, tmp_path, name, flags)
     model = checkpoint(name, num_key_value_heads=2)
     command = ["generate", "--model", model, "-m", 30, "--backend", "stock", "--json", "--prefill-step-size", 8, *flags]
     command += ["-md", model] * (name == "llama")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = two_free_ports()
     launch = [
         os.path.join(os.path.dirname(sys.executable), "mlx.launch"),
         "-n",

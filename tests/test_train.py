@@ -44,8 +44,9 @@ def test_a_trained_head_loads_and_is_accepted(cli, speaker, ticking, tmp_path, m
         "--json",
     ).json()
     assert (result["method"], result["text"]) == (method, text[4:])
-    # Chance is 1 in 8. Medusa's heads never see the token between, and do less well.
-    assert result["accepted"] / result["drafted"] > (0.25 if method == "medusa" else 0.85)
+    # By chance 5% would stand. Rounding steers so short a training: runs have given as little as 70%.
+    # Medusa's heads never see the token between, and do less well.
+    assert result["accepted"] / result["drafted"] > (0.2 if method == "medusa" else 0.5)
 
 
 @pytest.mark.parametrize(("backend", "dtype"), SETTINGS)

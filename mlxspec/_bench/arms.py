@@ -17,6 +17,7 @@ PLAIN, CONTROL = "plain", "plain again"
 SETTING = re.compile(r"([a-z][a-z0-9-]*)(?::(\d+)(?::(\d+))?)?")
 
 Run = dict[str, Any]  # "tps" and "ttft"; where they are known, "tokens" and the keys that `_reply` adds
+Prepare = Callable[[Conversation, list[int]], None] | None  # called with each prompt, before the clock starts
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,12 @@ class Arm:
     run: Callable[[list[int], float], Run]  # from the prompt and the temperature
 
 
-def _reply(engine: Engine, options: dict[str, Any], prompt: list[int], temp: float) -> Run:
+def _reply(engine: Engine, options: dict[str, Any], prepare: Prepare, prompt: list[int], temp: float) -> Run:
     # `suffix` remembers replies, and a repeat must not find its own answer there.
     engine._methods = [suffix.method() if method.name == "suffix" else method for method in engine._methods]
     conversation = Conversation(engine, temp=temp, **options)
+    if prepare:
+        prepare(conversation, prompt)
     mx.synchronize()
     mx.reset_peak_memory()
     others, started = mx.get_active_memory(), time.perf_counter()
@@ -47,13 +50,13 @@ def _reply(engine: Engine, options: dict[str, Any], prompt: list[int], temp: flo
     }
 
 
-def arm(engine: Engine, setting: str, label: str = "") -> Arm:
+def arm(engine: Engine, setting: str, label: str = "", prepare: Prepare = None) -> Arm:
     """`setting` is METHOD, METHOD:DEPTH, or METHOD:DEPTH:NODES for a tree."""
     if not (match := SETTING.fullmatch(setting)):
         raise MlxspecError(f"{setting!r} is not a setting. Write METHOD, METHOD:DEPTH or METHOD:DEPTH:NODES.")
     options = {"method": match[1], "num_draft_tokens": match[2] and int(match[2]), "tree_nodes": int(match[3] or 0)}
     Conversation(engine, **options)  # refuses what cannot run
-    return Arm(f"{setting} ({label})" if label else setting, partial(_reply, engine, options))
+    return Arm(f"{setting} ({label})" if label else setting, partial(_reply, engine, options, prepare))
 
 
 def plain(engine: Engine, name: str = PLAIN) -> Arm:

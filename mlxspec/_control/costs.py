@@ -15,12 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 KNOTS = np.array([1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 4096])  # a row has one price between two of these
-NOISE, OUTLIER = 0.06, 2.0  # a timing's relative error, and how many of those are believed
+NOISE, OUTLIER = 0.08, 2.0  # a timing's relative error, and how many of those are believed
 DRIFT = 0.015  # of a plain step's time, in one round
 FORGET = 1 / 2000  # of the certainty about prices, in one round
 SHAKEN = 0.15  # the same, after a surprise
 ANCHOR = 64  # rounds: a plain step is timed at least this often, since every promise is relative to one
-DARING = 0.8  # how far a draw strays, in standard deviations
+DARING = 0.65  # how far a draw strays, in standard deviations
 LEAP = 0.6  # the least share of its mean that a far row's price is drawn at: trying many rows in vain is dear
 LEAST_ROW = 0.004
 

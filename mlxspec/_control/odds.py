@@ -6,7 +6,7 @@ Counts = dict[str, tuple[float, float]]  # by kind of guess: hits and trials
 
 LASTING = 300  # trials of a kind that the long-run counts remember
 RECENT = 0.975  # what is left of a reply's own counts after a round
-HOPE = 0.7  # standard errors added, so that a few early misses do not rule a guess out for good
+HOPE = 0.45  # standard errors added, so that a few early misses do not rule a guess out for good
 PRIOR_TRIALS, LASTING_TRIALS = 6, 14  # the weight of a prior in the long run, and of the long run in a reply
 
 

@@ -1,4 +1,4 @@
-"""Llama-style decoder blocks, all in one call. One by one, their operations cost a small model more than its weights."""
+"""Llama-style decoder blocks, all in one call. Apart, their operations cost a small model more than its weights."""
 
 from functools import cache
 from itertools import cycle
@@ -13,7 +13,7 @@ from mlx_lm.models.rope_utils import Llama3RoPE
 from .fast import periods
 from .layers import PackedLinear
 
-FAMILIES = {llama.LlamaModel: llama, qwen2.Qwen2Model: qwen2, qwen3.Qwen3Model: qwen3}
+FAMILIES: dict[type, ModuleType] = {llama.LlamaModel: llama, qwen2.Qwen2Model: qwen2, qwen3.Qwen3Model: qwen3}
 
 
 class Stack:
@@ -29,7 +29,9 @@ class Stack:
         parts = []
         for own, rows in zip(caches, cycle(counts)):
             if own.keys is None:
-                own.keys, own.values = (mx.zeros(self.empty, own.dtype or mx.float32) for _ in range(2))
+                own.keys, own.values = (
+                    mx.zeros(self.empty, mx.float16 if own.halves else mx.float32) for _ in range(2)
+                )
             capacity = own.keys.shape[2]
             if own.offset + rows > capacity:
                 capacity = own.offset + -(-rows // own.step) * own.step
@@ -46,7 +48,7 @@ def _origin(module: Any) -> type:
 
 
 def _block(native: ModuleType, family: ModuleType, layer: nn.Module) -> Any:
-    attention, mlp = layer.get("self_attn"), layer.get("mlp")
+    attention, mlp = layer.self_attn, layer.mlp
     if [*map(_origin, (layer, attention, mlp))] != [family.TransformerBlock, family.Attention, family.MLP]:
         return None
     matrices = [attention[f"{name}_proj"] for name in "qkvo"] + [mlp[f"{name}_proj"] for name in ("gate", "up", "down")]

@@ -7,26 +7,23 @@ from .sampling import Sampler
 
 
 def pick(draft: Draft, logits: mx.array, sampler: Sampler, start: int) -> mx.array:
-    """The target's token after each token of a block at position `start`, with the target's distribution.
-
-    Only the picks that follow a path of standing guesses mean anything.
-    """
+    """The target's token after each token of a block at position `start`, each with the target's distribution."""
     scores = sampler.scores(logits, draft.tokens, start, draft.tree)
     positions = [start + 1 + depth for depth in (draft.tree.depths if draft.tree else range(draft.tokens.size))]
     if draft.scores is None or sampler.greedy or sampler.coupled:
         # For a guess made with certainty, drawing and comparing is the ratio test.
         return sampler.draw(scores, positions)
 
-    # Speculative sampling: keep guess x with probability p(x) / q(x). At the first that falls, draw from
-    # max(p - q, 0); if none does, from the last row's p.
-    p, q = sampler.backend.softmax(scores), sampler.backend.softmax(draft.scores)
-    guesses, rows = draft.tokens[1:], mx.arange(draft.guesses)
+    # Speculative sampling: keep guess x with probability p(x) / q(x), else draw from max(p - q, 0).
+    p, q = sampler.backend.softmax(scores[:-1]), sampler.backend.softmax(draft.scores)
+    guesses = draft.tokens[1:]
     chance = mx.random.uniform(shape=guesses.shape, key=sampler.fresh_key())
-    stood = mx.cumprod((chance * q[rows, guesses] < p[rows, guesses]).astype(mx.int32)).sum(keepdims=True)
-    left = mx.maximum(p[stood] - q[mx.minimum(stood, draft.guesses - 1)] * (stood < draft.guesses), 0)
-    left += p[stood] * (left.sum() == 0)  # p equals q up to rounding
-    drawn = sampler.draw(mx.log(left), positions[:1])
-    return mx.concatenate([mx.where(rows < stood, guesses, drawn), drawn])
+    rows = mx.arange(draft.guesses)
+    keep = chance * q[rows, guesses] < p[rows, guesses]
+    residual = mx.maximum(p - q, 0)
+    residual += p * (residual.sum(axis=-1, keepdims=True) == 0)  # p equals q up to rounding
+    drawn = sampler.draw(mx.concatenate([mx.log(residual), scores[-1:]]), positions)
+    return mx.concatenate([mx.where(keep, guesses, drawn[:-1]), drawn[-1:]])
 
 
 def walk(parents: list[int], guesses: list[int], picks: list[int]) -> list[int]:

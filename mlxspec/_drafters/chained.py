@@ -12,7 +12,7 @@ from .._decode.sampling import Sampler
 from .._model.cache import Cache
 from .._model.kv import PlainCache
 from .._model.trace import tracing
-from .output import Output
+from .output import Scorer
 
 LANES = 3
 
@@ -24,7 +24,7 @@ class Steps:
     features: Callable[[dict[int, mx.array]], mx.array]  # from the target's taps
     # (tokens, features, caches) to (what the output matrix reads, the features for the next row)
     run: Callable[[mx.array, mx.array, list[PlainCache]], tuple[mx.array, mx.array]]
-    output: Output
+    output: Scorer
     layers: int = 1
 
 

@@ -12,13 +12,13 @@ from .._model.cache import Cache
 from .._model.kv import PlainCache
 from .._model.model import Model
 from .kind import Kind, named, target_shape
-from .output import Output
+from .output import Scorer
 
 
 class DFlash(Drafter):
     state = ("caches",)
 
-    def __init__(self, head: dflash.DFlashHead, target: Model, output: Output, tokens: list[int], cache: Cache) -> None:
+    def __init__(self, head: dflash.DFlashHead, target: Model, output: Scorer, tokens: list[int], cache: Cache) -> None:
         super().__init__(tokens, cache)
         self.head, self.target = head, target
         self.logits = head.get("lm_head") or output(tokens)
@@ -42,7 +42,7 @@ class DFlash(Drafter):
             cache.trim(cache.offset - (length - 1))
 
 
-def _method(head: dflash.DFlashHead, target: Model, output: Output) -> Method:
+def _method(head: dflash.DFlashHead, target: Model, output: Scorer) -> Method:
     for tap in head._taps:
         target.tap(tap)
     deepest = head.block_size - 1

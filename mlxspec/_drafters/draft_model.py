@@ -12,7 +12,7 @@ from .._errors import log
 from .._model.cache import Cache
 from .._model.model import FINAL, Model
 from .._model.tree import Tree
-from .output import Output
+from .output import Scorer
 
 CATCH_UP = 512  # tokens in one pass, at most
 SHORT = 8  # up to this many, logits for them all cost less than a further pass
@@ -21,7 +21,7 @@ SHORT = 8  # up to this many, logits for them all cost less than a further pass
 class SmallModel(Drafter):
     state = ("cache", "outgrown")
 
-    def __init__(self, model: Model, output: Output | None, tokens: list[int], cache: Cache) -> None:
+    def __init__(self, model: Model, output: Scorer | None, tokens: list[int], cache: Cache) -> None:
         super().__init__(tokens, cache)
         self.model, self.cache = model, model.make_cache()
         self.trimmed = output(tokens) if output else None
@@ -77,7 +77,7 @@ class SmallModel(Drafter):
             self.cache = self.model.make_cache()
 
 
-def method(model: Model, trimmed: Output | None) -> Method:
+def method(model: Model, trimmed: Scorer | None) -> Method:
     if trimmed:
         model.tap(FINAL)
     return Method("draft-model", depth=3, start=partial(SmallModel, model, trimmed))

@@ -14,10 +14,10 @@ from .._model.cache import Cache
 from .._model.model import FINAL, Model
 from .chained import Chained, Steps
 from .kind import Kind, named, target_shape
-from .output import Output
+from .output import Scorer
 
 
-def _steps(head: EagleHead | Eagle3Head, target: Model, output: Output) -> Steps:
+def _steps(head: EagleHead | Eagle3Head, target: Model, output: Scorer) -> Steps:
     embed = head.get("embed_tokens") or target.embedding
     last = head.args.vocab_size - 1  # the target's vocabulary may have more padding
     taps = head.get("_taps", [FINAL])

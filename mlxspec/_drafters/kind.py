@@ -10,7 +10,7 @@ from .._heads.head import Stored
 from .._heads.layers import TargetShape, flat_config
 from .._model.config import Config, text_config
 from .._model.model import Model
-from .output import Output
+from .output import Scorer
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Kind:
     name: str
     recognises: Callable[[Config, set[str]], bool]  # from its config, and its tensors' names once they are here
     build: Callable[[Stored, LanguageModel | None], Any]  # the checked network; `convert` has no target
-    method: Callable[[Any, Model, Output], Method]
+    method: Callable[[Any, Model, Scorer], Method]
     shares_output: Callable[[Any], bool] = lambda head: "lm_head" not in head
 
 

@@ -13,7 +13,7 @@ from .._heads.head import Stored
 from .._model.cache import Cache
 from .._model.model import FINAL, Model
 from .kind import Kind, target_shape
-from .output import Output
+from .output import Scorer
 
 
 class Medusa(Drafter):
@@ -34,7 +34,7 @@ def _build(stored: Stored, target: LanguageModel | None) -> medusa.MedusaHead:
     return medusa.build(stored, target_shape(stored, target))
 
 
-def _method(head: medusa.MedusaHead, target: Model, _: Output) -> Method:
+def _method(head: medusa.MedusaHead, target: Model, _: Scorer) -> Method:
     target.tap(FINAL)
     return Method("medusa", min(3, len(head.blocks)), partial(Medusa, head), deepest=len(head.blocks))
 

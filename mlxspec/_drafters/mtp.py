@@ -13,7 +13,7 @@ from .._model.kv import PlainCache
 from .._model.model import FINAL, Model
 from .chained import Chained, Steps
 from .kind import Kind, target_shape
-from .output import Output
+from .output import Scorer
 
 
 def build(stored: Stored, target: LanguageModel | None) -> MTPHead:
@@ -26,7 +26,7 @@ def build(stored: Stored, target: LanguageModel | None) -> MTPHead:
     return mtp_weights.build(stored, target.config)
 
 
-def method(head: MTPHead, target: Model, output: Output, wiring: Wiring | None = None) -> Method:
+def method(head: MTPHead, target: Model, output: Scorer, wiring: Wiring | None = None) -> Method:
     wiring = wiring or head.family.wiring
     tap = FINAL if wiring.reads_normed else len(target.network.layers)
     target.tap(tap)

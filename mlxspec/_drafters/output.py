@@ -9,12 +9,12 @@ import mlx.nn as nn
 from .._model.model import Model
 
 Logits = Callable[[mx.array], mx.array]  # from states [rows, width]
-Output = Callable[[list[int]], Logits]  # for a sequence, given its own list of tokens
+Scorer = Callable[[list[int]], Logits]  # for a sequence, given its own list of tokens
 MAX_EXTRA = 1024  # rare tokens of one sequence; past this, the earliest go
 BITS, GROUP = 4, 32
 
 
-def output(model: Model, size: int | None, special: list[int]) -> Output:
+def output(model: Model, size: int | None, special: list[int]) -> Scorer:
     """The model's own output matrix, or with `size` a trimmed copy.
 
     Tokenizers number their tokens roughly by frequency, so the frequent ones are the first `size`, and the

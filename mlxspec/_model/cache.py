@@ -62,14 +62,16 @@ class Cache:
         stock: list[Any],
         replayable: bool,
         quantization: KVQuantization | None = None,
-        dtype: mx.Dtype | None = None,
+        halves: bool = False,
     ) -> None:
-        """Unquantized keys and values are stored as `dtype`, or else in the network's own type."""
+        """With `halves`, unquantized keys and values are stored as float16, not in the network's own type."""
         self.layers = [_adopt(layer, replayable) for layer in stock]  # what the network is given
         for layer in leaves(self.layers):
             if isinstance(layer, PlainCache | WindowCache):
-                layer.dtype = dtype
+                layer.halves = halves
         self.length = 0
+        self.needs_marks = any(type(layer) not in CUTTABLE for layer in leaves(self.layers))
+        self._deltas = [layer for layer in leaves(self.layers) if type(layer) is DeltaCache]
         self.quantization = quantization
         self.quantized = False
         self.marks: dict[int, dict[int, dict[str, Any]]] = {}  # by length, the snapshot of each layer that needs one
@@ -96,9 +98,8 @@ class Cache:
             layer.step = rows + type(layer).step
 
     def _replay(self) -> None:
-        for layer in leaves(self.layers):
-            if type(layer) is DeltaCache:
-                layer.replay()
+        for layer in self._deltas:
+            layer.replay()
 
     def before_pass(self) -> None:
         self._replay()
@@ -114,13 +115,8 @@ class Cache:
         while self._reserved:
             del self._reserved.pop().step
         if trace.recurrences:
-            layers = [layer for layer in leaves(self.layers) if isinstance(layer, DeltaCache)]
-            for layer, conv_input, call in zip(layers, trace.conv_inputs, trace.recurrences, strict=True):
+            for layer, conv_input, call in zip(self._deltas, trace.conv_inputs, trace.recurrences, strict=True):
                 layer.remember(conv_input, *call, undo)
-
-    @property
-    def needs_marks(self) -> bool:
-        return any(type(layer) not in CUTTABLE for layer in leaves(self.layers))
 
     def mark(self) -> None:
         """Make this length one that can be rewound to, by keeping the state of the layers that cannot be cut."""
@@ -136,9 +132,9 @@ class Cache:
     def can_rewind(self, length: int) -> bool:
         if self.quantized and self.quantization and length < self.quantization.start:
             return False
-        return length in (self.length, *self.marks) or all(
-            _can_trim(layer, self.length - length) for layer in leaves(self.layers)
-        )
+        if not self.needs_marks or length in (self.length, *self.marks):
+            return True
+        return all(_can_trim(layer, self.length - length) for layer in leaves(self.layers))
 
     def rewind(self, length: int) -> None:
         """Keep the first `length` positions."""

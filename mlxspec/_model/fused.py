@@ -17,7 +17,7 @@ def _run(trunk: nn.Module, stack: Any, taps: set[int], inner: Any, ids: mx.array
     whole = trace.current.get()
     parts, depth = whole.parts or [whole], len(trunk.layers)
     caches = [own for each in cache for own in each] if whole.parts else cache or [None]
-    if ids.shape[0] > 1 or any(part.tree for part in parts) or any(type(own) is not PlainCache for own in caches):
+    if ids.shape[0] > 1 or any(part.tree for part in parts) or set(map(type, caches)) != {PlainCache}:
         return inner(ids, cache, *rest)
     x, counts = trunk.embed_tokens(ids), [part.rows or ids.shape[1] for part in parts]
     for first, end in pairwise(sorted({0, depth, *(tap for tap in taps if tap > 0)})):

@@ -14,11 +14,11 @@ class _Branching:
 
     offset: int
     block: tuple[mx.array, mx.array]
-    dtype: mx.Dtype | None = None  # of what it stores, if not that of what it is given
+    halves = False  # whether it stores float16, whatever it is given
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
-        if self.dtype:
-            keys, values = keys.astype(self.dtype), values.astype(self.dtype)
+        if self.halves:
+            keys, values = keys.astype(mx.float16), values.astype(mx.float16)
         if trace.current.get().tree:
             self.block = keys, values
         return super().update_and_fetch(keys, values)  # type: ignore[misc]
@@ -129,7 +129,7 @@ class QuantizedCache(_Branching, QuantizedKVCache):
         if plain.offset:
             self.offset = plain.offset
             self.keys, self.values = (
-                self._quantize(x.astype(mx.float32) if plain.dtype else x) for x in plain.keys_and_values()
+                self._quantize(x.astype(mx.float32) if plain.halves else x) for x in plain.keys_and_values()
             )
 
     def _quantize(self, x: mx.array) -> Any:

@@ -47,7 +47,7 @@ class Model:
         self.weight_bytes, self.signature = parts.weight_bytes(network), parts.signature(network)
         latent.absorb(network, backend)
         # The kernels compute in float32. A 16-bit model's cache stays 16 bits wide, and so half as slow to read.
-        self._cache_dtype = mx.float16 if backend.kernels and parts.is_16_bit(network) else None
+        self._halves = backend.kernels is not None and parts.is_16_bit(network)
         backend.prepare(network)
         self._taps: set[int] = set()
         fused.fuse_layers(network, backend, self._taps)
@@ -115,7 +115,7 @@ class Model:
         return self._new_cache(quantization)
 
     def _new_cache(self, quantization: KVQuantization | None) -> Cache:
-        return Cache(make_prompt_cache(self.network), self._replayable, quantization, self._cache_dtype)
+        return Cache(make_prompt_cache(self.network), self._replayable, quantization, self._halves)
 
     def _must_unpack(self, quantization: KVQuantization) -> bool:
         """Whether this family's attention needs a quantized cache handed over as ordinary arrays."""

@@ -79,7 +79,7 @@ class DeltaCache(ArraysCache):
         """Do what `trim` left. It waits until the state is needed, so that a draft can be queued first."""
         if self.stale:
             last, self.stale = self.passes[-1], False
-            self.cache = _replayed(last.rows, last.conv_input, last.args, last.kwargs)
+            self[0], self[1] = _replayed(last.rows, last.conv_input, last.args, last.kwargs)
 
 
 @mx.compile

@@ -101,22 +101,27 @@ class Footprint:
         width, depth = vision.get("hidden_size", 0), vision.get("depth") or vision.get("num_hidden_layers", 0)
         return 2 * depth * width * (4 * width + 2 * vision.get("intermediate_size", 4 * width))
 
+    @property
+    def _head_row(self) -> int:
+        return max(self.per_token, default=0) * self.number if self.head else 0
+
     def cache_bytes(self, tokens: int, kv_bits: int | None) -> int:
         rows = tokens + KVCache.step
         each = (kv_bits + 16 * self.number / GROUP) / 8 if kv_bits and self.quantizable else self.dtype.size
-        head = LANES * max(self.per_token, default=0) * self.number if self.head else 0
         windows = sum(numbers * (min(tokens, size + self.step) + WindowCache.step) for numbers, size in self.windows)
         # A recurrent layer keeps the state before the pass too, to roll back from.
-        return int(rows * (sum(self.per_token) * each + head) + windows * self.dtype.size + 2 * sum(self.states))
+        return int(
+            rows * (sum(self.per_token) * each + self._head_row) + windows * self.dtype.size + 2 * sum(self.states)
+        )
 
     def working_bytes(self, tokens: int) -> int:
-        """What a pass over a piece of the prompt holds at once, besides the caches."""
+        """Besides the caches: what a pass over a piece of the prompt holds at once, or later the head's lanes."""
         rows, width = min(tokens, self.step), self.text.get("hidden_size") or self.text.get("n_embd", 0)
         inner = self.text.get("intermediate_size") or 4 * width
         feeding = (8 * (inner if isinstance(inner, int) else max(inner)) + 12 * width) * self.number
         # Without Metal's kernel a recurrent layer runs token by token, and the states of a piece pile up.
         mixing = 4 * width * self.number + self.machine.on_cpu * max(self.states, default=0)
-        return rows * max(feeding, mixing)
+        return max(rows * max(feeding, mixing), (LANES - 1) * (tokens + KVCache.step) * self._head_row)
 
     def total(self, weights: int, tokens: int, kv_bits: int | None = None) -> int:
         return weights + self.cache_bytes(tokens, kv_bits) + self.working_bytes(tokens)

@@ -120,7 +120,7 @@ template <class T>
 void attention(const Attention<T>& a) {
   const int64_t heads = a.q.shape[1], rows = a.q.shape[2], kv_heads = a.k.shape[1], keys = a.k.shape[2];
   const int64_t repeats = heads / kv_heads, tiles = ceil_div(rows * repeats, QUERIES);
-  const int64_t grain = ceil_div(FLOATS_PER_TASK, keys * a.k.shape[3]);
+  const int64_t grain = ceil_div(FLOATS_PER_TASK / 4, keys * a.k.shape[3]);
   parallel(a.q.shape[0] * kv_heads * tiles, grain, [&](int64_t begin, int64_t end) {
     for (int64_t item = begin; item < end; item++) {
       int64_t b = item / tiles / kv_heads, kv = item / tiles % kv_heads, first = item % tiles * QUERIES;

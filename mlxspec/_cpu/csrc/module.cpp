@@ -171,6 +171,7 @@ NB_MODULE(mlxspec_kernels, m) {
       .def(nb::init<Matrices, std::vector<HeldBlock::Scale>, mx::array, bool, float, int, float>());
   nb::class_<Stack>(m, "Stack").def(nb::init<std::vector<HeldBlock>>()).def("__call__", &Stack::operator());
   m.def("use_threads", [](int threads) { Pool::shared().grow(threads); });
+  m.def("busy_seconds", [] { return busy_seconds.load(); });
   bind_training(m);
   m.def("interleave", interleave_op);
   m.def("lookup", lookup_op);

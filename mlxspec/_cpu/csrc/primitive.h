@@ -62,14 +62,18 @@ inline void allocate(mx::array& out) {
   out.set_data(std::move(data), out.size(), out.strides(), {true, true, out.size() <= 1}, skip);
 }
 
+inline std::atomic<double> busy_seconds;  // that all kernels have run for
+
 // Queues body(the inputs) on the stream's thread. MLX keeps their buffers until it has run.
 template <class Body>
 void dispatch(mx::Stream stream, const Arrays& inputs, Body body) {
   Arrays held;
   for (const auto& input : inputs) held.push_back(mx::array::unsafe_weak_copy(input));
   mx::cpu::get_command_encoder(stream).dispatch([body = std::move(body), held = std::move(held)] {
+    auto started = std::chrono::steady_clock::now();
     Inputs in(held);
     body(in);
+    busy_seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
   });
 }
 
