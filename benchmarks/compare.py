@@ -27,7 +27,7 @@ from mlxspec._bench import suite
 WORKLOADS = [json.loads(line) for line in Path(__file__).with_name("workloads.jsonl").read_text().splitlines()]
 TOKENS, PROMPT = 96, list(range(1000, 1128))
 CONTEXTS, CONTEXT_TOKENS = {128: 7, 4096: 1}, 48  # with the number of runs
-PEER = ["plain", "lookup:3", "lookup:7", "draft:3"]
+PEER = ["plain", "lookup:3", "lookup:7", "draft:3", "draft:7:0.6"]  # then the depth, and the least confidence
 PLAIN, DEFAULT = "mlxspec, plain", "mlxspec, default"
 MEMORY_PROMPT = 2000
 
@@ -57,12 +57,13 @@ def ours(engine: mlxspec.Engine, method: str, prompt: list[int], limit: int) -> 
 
 def llama_cpp(args: argparse.Namespace, setting: str, text: str, limit: int, *more: str) -> dict[str, float]:
     """Plain decoding is its lookup with no guesses. Its first token is free, so that is not counted."""
-    method, _, depth = setting.partition(":")
+    method, depth, confidence, *_ = [*setting.split(":"), 0, 0]
     threads = _machine.cores()
     command = ["-m", args.gguf, "-t", threads, "-c", 4608, "-b", 4608, "-n", limit, "--temp", 0, "--no-escape", *more]
-    command += ["--spec-draft-n-max", depth or 0, "-p", text]
+    command += ["--spec-draft-n-max", depth, "-p", text]
     if method == "draft":
         command += ["--spec-type", "draft-simple", "-md", args.draft_gguf, "-td", threads]
+        command += ["--spec-draft-p-min", confidence]
     program = args.llama_cpp.absolute() / ("llama-speculative-simple" if method == "draft" else "llama-lookup")
     said = subprocess.run(list(map(str, [program, *command])), capture_output=True, check=True).stderr
     (read, reading), (wrote, writing) = re.findall(rb"(?:en|de)coded +(\d+) tokens in +([\d.]+)", said)
@@ -114,7 +115,7 @@ def report_suite(log: Log, engine: mlxspec.Engine, args: argparse.Namespace) -> 
     runs: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))  # by category and setting
     for task in suite.tasks(engine, suite.read(None, []), [0]):
         text = engine._tokenizer.decode(task.tokens)
-        arms = {f"llama.cpp, {name}": partial(llama_cpp, args, name, text, TOKENS) for name in PEER}
+        arms = {f"llama.cpp, {name}": partial(llama_cpp, args, name, text, TOKENS, "-fa", "off") for name in PEER}
         arms |= {
             name: partial(ours, engine, how, task.tokens, TOKENS) for name, how in ((PLAIN, "none"), (DEFAULT, "auto"))
         }
@@ -147,9 +148,10 @@ def report_contexts(log: Log, engine: mlxspec.Engine, args: argparse.Namespace, 
     rows, story = [], suite.read(None, ["creative"])[:1]
     for length, repeats in CONTEXTS.items():
         (task,) = suite.tasks(engine, story, [length])
-        text = engine._tokenizer.decode(task.tokens)
+        peer = partial(llama_cpp, args, "plain", engine._tokenizer.decode(task.tokens), CONTEXT_TOKENS, "--ignore-eos")
         arms = {
-            "llama.cpp": partial(llama_cpp, args, "plain", text, CONTEXT_TOKENS, "--ignore-eos"),
+            "flash on": partial(peer, "-fa", "on"),
+            "flash off": partial(peer, "-fa", "off"),
             "mlxspec": partial(ours, engine, "none", task.tokens, CONTEXT_TOKENS),
             "bandwidth": partial(bandwidth, probe),
         }
@@ -157,16 +159,16 @@ def report_contexts(log: Log, engine: mlxspec.Engine, args: argparse.Namespace, 
             {name: log.run(f"{name} {length} {turn}", run) for name, run in arms.items()} for turn in range(repeats)
         ]
         for key, title in (("tps", "Plain decoding"), ("prefill", "Prefill")):
-            own, peer = ([run[name][key] for run in runs] for name in ("mlxspec", "llama.cpp"))
-            ratio = median(a / b for a, b in zip(own, peer, strict=True))
-            rows.append([f"{title}, {length:,} tokens", f"{median(own):.1f}", f"{median(peer):.1f}", f"{ratio:.2f}"])
+            own, *theirs = ([run[name][key] for run in runs] for name in ("mlxspec", "flash on", "flash off"))
+            ratio = median(a / b for a, b in zip(own, max(theirs, key=median), strict=True))
+            rows.append([f"{title}, {length:,} tokens", *(f"{median(x):.1f}" for x in (own, *theirs)), f"{ratio:.2f}"])
         if length == len(PROMPT):
             cache = engine._target.make_cache()
             engine._target.forward(mx.array(PROMPT), cache)
             cached = sum(x.nbytes for layer in cache.layers for x in layer.keys_and_values())
             step = (engine._target.weight_bytes + cached * (1 + CONTEXT_TOKENS / 2 / length)) / 1e9
             pairs = [(step * run["mlxspec"]["tps"], run["bandwidth"]) for run in runs]
-    table(["Tokens/s", "mlxspec", "llama.cpp", "Ratio"], *rows)
+    table(["Tokens/s", "mlxspec", "llama.cpp, flash attention", "Without", "Against its better"], *rows)
     shares = sorted(read / most for read, most in pairs)
     medians = [f"{median(column):.1f}" for column in zip(*pairs, strict=True)]
     share = f"{median(shares):.0%} ({shares[0]:.0%}-{shares[-1]:.0%})"

@@ -266,7 +266,8 @@ def measure(config: Any, timings: int) -> dict[str, dict[str, float]]:
         pairs = zip(spent[name], spent["mlx-lm, plain step"], strict=True)
         row["Python time, ms"] = 1e3 * statistics.median(spent[name])
         row["Against the plain step"] = statistics.median(own / plain for own, plain in pairs)
-        row["With nothing queued, ms"] = 1e3 * statistics.median(idle[name]) * isinstance(engines[name], Ours)
+        ahead = isinstance(engines[name], Stock)  # mlx-lm builds a step while the last one runs
+        row["Of it with nothing queued, ms"] = 0 if ahead else 1e3 * statistics.median(idle[name])
     return rows
 
 

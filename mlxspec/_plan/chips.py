@@ -36,7 +36,7 @@ class Machine:
     memory: float  # bytes
     usable: float
     bandwidth: tuple[float, float]
-    kernels: bool  # whether our CPU kernels would run, with their float32 caches
+    kernels: bool  # whether our CPU kernels would run, with their float32 activations
     on_cpu: bool
 
     def plain_speed(self, bytes_read: float) -> list[float]:
