@@ -111,11 +111,11 @@ def table(*rows: list[Any]) -> None:
     print()
 
 
-def report_suite(log: Log, engine: mlxspec.Engine, args: argparse.Namespace) -> None:
+def report_suite(log: Log, engine: mlxspec.Engine, args: argparse.Namespace, flash: str) -> None:
     runs: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))  # by category and setting
     for task in suite.tasks(engine, suite.read(None, []), [0]):
         text = engine._tokenizer.decode(task.tokens)
-        arms = {f"llama.cpp, {name}": partial(llama_cpp, args, name, text, TOKENS, "-fa", "off") for name in PEER}
+        arms = {f"llama.cpp, {name}": partial(llama_cpp, args, name, text, TOKENS, "-fa", flash) for name in PEER}
         arms |= {
             name: partial(ours, engine, how, task.tokens, TOKENS) for name, how in ((PLAIN, "none"), (DEFAULT, "auto"))
         }
@@ -144,7 +144,8 @@ def report_suite(log: Log, engine: mlxspec.Engine, args: argparse.Namespace) -> 
     table(["", PLAIN, DEFAULT], ["Time outside the kernels", *(f"{share:.1%}" for share in outside)])
 
 
-def report_contexts(log: Log, engine: mlxspec.Engine, args: argparse.Namespace, probe: Path) -> None:
+def report_contexts(log: Log, engine: mlxspec.Engine, args: argparse.Namespace, probe: Path) -> str:
+    """Returns whether llama.cpp decodes faster with flash attention "on" or "off", at the suite's lengths."""
     rows, story = [], suite.read(None, ["creative"])[:1]
     for length, repeats in CONTEXTS.items():
         (task,) = suite.tasks(engine, story, [length])
@@ -163,6 +164,7 @@ def report_contexts(log: Log, engine: mlxspec.Engine, args: argparse.Namespace, 
             ratio = median(a / b for a, b in zip(own, max(theirs, key=median), strict=True))
             rows.append([f"{title}, {length:,} tokens", *(f"{median(x):.1f}" for x in (own, *theirs)), f"{ratio:.2f}"])
         if length == len(PROMPT):
+            flash = max(("on", "off"), key=lambda how: median(run[f"flash {how}"]["tps"] for run in runs))
             cache = engine._target.make_cache()
             engine._target.forward(mx.array(PROMPT), cache)
             cached = sum(x.nbytes for layer in cache.layers for x in layer.keys_and_values())
@@ -173,6 +175,7 @@ def report_contexts(log: Log, engine: mlxspec.Engine, args: argparse.Namespace, 
     medians = [f"{median(column):.1f}" for column in zip(*pairs, strict=True)]
     share = f"{median(shares):.0%} ({shares[0]:.0%}-{shares[-1]:.0%})"
     table(["Plain decoding reads, GB/s", "Memory gives", "Share"], [*medians, share])
+    return flash
 
 
 def main() -> None:
@@ -188,11 +191,11 @@ def main() -> None:
     log, engine = Log(args.log), mlxspec.load(args.model, draft_model=args.draft_model)
     engine.generate("Tell me about whales.", max_tokens=32)  # warm up
     print(f"{_machine.chip()}, mlxspec {mlxspec.__version__}, MLX {mx.__version__}\n")
-    report_suite(log, engine, args)
     with tempfile.TemporaryDirectory() as scratch:
         source, probe = Path(__file__).with_name("bandwidth.cpp"), Path(scratch, "bandwidth")
         subprocess.run(["g++", "-std=c++20", "-O2", "-pthread", source, "-o", probe], check=True)
-        report_contexts(log, engine, args, probe)
+        flash = report_contexts(log, engine, args, probe)
+    report_suite(log, engine, args, flash)
     costs = log.run("verify", partial(verify_cost, engine))
     table(["Tokens verified", *costs], ["Cost in plain steps", *(f"{cost:.2f}" for cost in costs.values())])
     sizes = {n: log.run(f"memory {n}", partial(memory, args.model, args.draft_model, n)) for n in (128, MEMORY_PROMPT)}

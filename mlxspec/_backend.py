@@ -38,6 +38,7 @@ class Backend:
         self.fast: Any = kernels.fast if kernels else mx.fast
         self.gumbel: Any = kernels.native.gumbel if kernels else mx.random.gumbel
         self.softmax: Any = kernels.native.softmax if kernels else partial(mx.softmax, axis=-1)
+        self.argmax: Any = kernels.native.argmax if kernels else lambda x: mx.argmax(x, axis=-1).astype(mx.int32)
         self.max_prefill_step = CPU_PREFILL_STEP if kernels else sys.maxsize
         names: dict[str, Callable[[Any], Any]] = {
             "scaled_dot_product_attention": lambda usual: (

@@ -141,6 +141,16 @@ def test_norm_and_swiglu(kernels, seed, rows, width):
     np.testing.assert_allclose(kernels.native.swiglu(x, weight), gated, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("width", [1, 3, 16, 17, 100, 4099])
+def test_argmax_takes_the_first_of_equals(kernels, width):
+    random = np.random.default_rng(width)
+    x = random.integers(-1 - width // 3, 0, (200, width)).astype(np.float32)  # so with ties
+    x[random.random(x.shape) < np.linspace(0, 1, 200)[:, None]] = -np.inf  # up to a whole row
+    assert kernels.native.argmax(mx.array(x)).tolist() == x.argmax(-1).tolist()
+    assert kernels.native.argmax(mx.array(x).T).tolist() == x.argmax(0).tolist()
+    assert kernels.native.argmax(mx.full((1, width), np.nan)).tolist() == [0]
+
+
 def test_gumbel_noise_has_its_distribution_and_no_pattern(kernels):
     keys = [(7, 1), (7, 2), (8, 1), (0, 0)]
     noise = np.array([kernels.native.gumbel((3, 33_333), key=mx.array(key, mx.uint32)) for key in keys], np.float64)

@@ -111,7 +111,7 @@ class Sampler:
         return scores + self.backend.gumbel(scores.shape, key=self.fresh_key())
 
     def draw(self, scores: mx.array, positions: list[int]) -> mx.array:
-        return mx.argmax(self.perturbed(scores, positions), axis=-1).astype(mx.int32)
+        return self.backend.argmax(self.perturbed(scores, positions))
 
     def confidence(self, scores: mx.array, position: int) -> float:
         """The share of one row's likeliest token. It waits for the device.

@@ -73,6 +73,15 @@ mx::array gumbel_op(const std::vector<int>& shape, const mx::array& key) {
               [=](Inputs& in, float* y) { gumbel(in.flat<uint32_t>(0), size, y); });
 }
 
+mx::array argmax_op(const mx::array& x) {
+  require(x.ndim() == 2 && x.size() > 0, "argmax: the input must be a matrix");
+  auto body = [rows = x.shape(0), width = int64_t(x.shape(1))](Inputs& in, float* y) {
+    const float* from = in.flat(0);
+    for (int row = 0; row < rows; row++) store(y + row, argmax(from + row * width, width));
+  };
+  return lazy("RowArgmax", {x.shape(0)}, {f32(x)}, body, mx::int32);
+}
+
 mx::array rope_op(const mx::array& x, const mx::array& offset, const mx::array& periods, bool adjacent, float scale) {
   require(x.ndim() == 4 && 2 * int64_t(periods.size()) <= x.shape(3), "rope: the input does not fit the periods");
   Rotation turn{int64_t(periods.size()), adjacent, scale};
@@ -178,6 +187,7 @@ NB_MODULE(mlxspec_kernels, m) {
   m.def("matmul", matmul_op);
   m.def("swiglu", swiglu_op);
   m.def("gumbel", gumbel_op, nb::arg("shape"), nb::arg("key"));
+  m.def("argmax", argmax_op);
   m.def("rope", rope_op);
   m.def("rms_norm", rms_norm_op, nb::arg("x"), nb::arg("weight").none(), nb::arg("eps"));
   m.def("attention", attention_op, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),

@@ -68,6 +68,25 @@ inline void gumbel(const uint32_t* key, int64_t size, float* y) {
   });
 }
 
+// The first place of a row's greatest number, or 0 if it holds only NaN.
+inline int32_t argmax(const float* x, int64_t width) {
+  Floats peaks = splat(-INFINITY);
+  Ints places{};
+  int32_t whole = width / LANES * LANES, best = 0;
+  for (int32_t i = 0; i < whole; i += LANES) {
+    Floats v = load<Floats>(x + i);
+    places = v > peaks ? i + Ints{} : places;
+    peaks = larger(v, peaks);
+  }
+  float peak = -INFINITY;
+  auto offer = [&](float value, int32_t at) {
+    if (value > peak || (value == peak && at < best)) peak = value, best = at;
+  };
+  for (int lane = 0; lane < LANES; lane++) offer(peaks[lane], places[lane] + lane);
+  for (int32_t i = whole; i < width; i++) offer(x[i], i);
+  return best;
+}
+
 struct Rotation {
   int64_t pairs;
   bool adjacent;  // whether a pair is (2i, 2i + 1), not (i, i + pairs)
