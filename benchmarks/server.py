@@ -41,9 +41,9 @@ def written(client: OpenAI, limit: int, prompt: str) -> int:
     return client.chat.completions.create(model="", messages=messages, max_tokens=limit).usage.completion_tokens
 
 
-def throughput(client: OpenAI, clients: int, turn: int) -> float:
-    """Each client sends one prompt. A lone client sends two."""
-    prompts = [WORKLOADS[(2 * turn + 5 * index) % len(WORKLOADS)]["prompt"] for index in range(max(clients, 2))]
+def throughput(client: OpenAI, clients: int, requests: int, turn: int) -> float:
+    """A client that has its reply takes the next prompt, until there have been `requests` for each client."""
+    prompts = [WORKLOADS[(2 * turn + 5 * index) % len(WORKLOADS)]["prompt"] for index in range(clients * requests)]
     started = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
         return sum(pool.map(partial(written, client, TOKENS), prompts)) / (time.perf_counter() - started)
@@ -73,6 +73,7 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--draft-model", required=True)
     parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--requests", type=int, default=3, help="for each client; with 1, the slowest reply counts")
     args = parser.parse_args()
     model = ["--model", args.model]
     with serving(*model, "--method", "none") as plain, serving(*model, "--draft-model", args.draft_model) as drafting:
@@ -84,7 +85,7 @@ def main() -> None:
             order = 1 if turn % 2 else -1
             for clients in CLIENTS:
                 speeds[clients].append(
-                    [throughput(each, clients, turn) for each in (plain, drafting)[::order]][::order]
+                    [throughput(each, clients, args.requests, turn) for each in (plain, drafting)[::order]][::order]
                 )
         rows = []
         for clients, pairs in speeds.items():

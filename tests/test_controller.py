@@ -195,6 +195,28 @@ def test_drafts_shorten_as_the_batch_grows():
     assert depths[0] > 2 * depths[-1]
 
 
+def test_a_batch_does_not_give_up_queueing_for_small_gains():
+    """Building a pass takes time for each sequence, and only a pass that is queued ahead hides it."""
+    machine, calibration = Machine(CURVES["M5"], 0.05, 0.6, length=200), Calibration(0.05)
+
+    class Waiting(Controller):
+        def learn(self, rounds, tokens, queued, ahead):
+            machine.spend(0 if queued else 0.3 * len(rounds))
+            super().learn(rounds, tokens, queued, ahead)
+
+    for clients in (1, 4, 1, 4):
+        seconds = machine.run(Waiting(calibration, clock=lambda: machine.now), [machine.method], clients)
+        assert seconds < 1.045 * machine.run(Policy(None, Budget(0)), [], clients)
+
+
+def test_no_price_is_learned_as_negative():
+    costs = Costs(0.05)
+    for rows, seconds in [(1, 1.0), (2, 0.7), (4, 1.3)] * 30:
+        costs.observe(rows, Work(), seconds)
+    cost = np.mean([costs.draw(4).rows[4] for _ in range(50)])
+    assert costs.mean[1:].min() > -0.02 and cost > 1.3
+
+
 @given(st.lists(st.tuples(st.integers(1, 64), st.integers(0, 8), st.floats(0, 1e4)), max_size=40))
 def test_no_timings_make_the_prices_absurd(rounds):
     costs = Costs(0.1)
@@ -258,6 +280,16 @@ def test_an_idle_drafter_catches_up_to_the_same_drafts(checkpoint, monkeypatch, 
     idle.policy = Policy(None, Budget(0))
     fresh = draft_after(Conversation(engine, max_tokens=1), tokens[:-1], tokens)
     np.testing.assert_allclose(draft_after(idle, PROMPT, tokens), fresh, atol=2e-3)
+
+
+def test_an_idle_head_says_how_far_behind_it_is(checkpoint):
+    conversation = Conversation(mlxspec.load(checkpoint("qwen3_5"), backend="stock"), max_tokens=30)
+    conversation.policy = Policy(None, Budget(0))
+    *_, last = conversation.stream(PROMPT)
+    sequence, head = conversation.sequence, conversation.sequence.methods[0]
+    assert len(last.result.tokens) == 30 and 20 <= sequence.team.behind(head) <= 30
+    sequence.team.propose(head, Budget(1), Sampler(Options(), 256, sequence.tokens))
+    assert sequence.team.behind(head) == 0
 
 
 def test_a_draft_model_does_nothing_before_the_first_token(checkpoint):

@@ -11,7 +11,8 @@ from .costs import ANCHOR, Prices, Work
 from .pilot import TREES, Load, Pilot
 
 DEFAULT_CAP = 31  # guesses in a draft
-DRAW_EVERY = 3  # rounds. After a pass has emptied the CPU's caches, NumPy's first call takes half a millisecond.
+# Rounds for each sequence. After a pass has emptied the CPU's caches, NumPy's first call takes half a millisecond.
+DRAW_EVERY = 3
 
 
 class Controller(Policy):
@@ -34,14 +35,15 @@ class Controller(Policy):
         if (prices := next(self.draws, None)) is None:
             self._update()
             prices = costs.draw(len(jobs) * (1 + max(self.cap, TREES[-1].nodes)))
-            self.draws = repeat(prices, DRAW_EVERY - 1)
-        load = Load(prices, len(jobs), len(jobs), prices.each.waits + (len(jobs) - 1) * prices.each.others)
+            self.draws = repeat(prices, DRAW_EVERY * len(jobs) - 1)
+        wait = len(jobs) * prices.each.waits
+        load = Load(prices, len(jobs), len(jobs), wait + (len(jobs) - 1) * prices.each.others, wait)
         return [self.pilots[job].plan(load, costs.unanchored >= ANCHOR) for job in jobs]
 
     def learn(self, rounds: list[Round], tokens: list[list[int]], queued: bool, ahead: bool) -> None:
         paused, self.ended = self.began - self.ended, self.clock()
         seconds = self.ended - self.began
-        work = [Work(waits=not queued, others=len(rounds) - 1)]
+        work = [Work(waits=0 if queued else len(rounds), others=len(rounds) - 1)]
         for verified, new in zip(rounds, tokens, strict=True):
             pilot = self.pilots[verified.job]
             work.append(_drafting(verified, len(pilot.confidences)))

@@ -28,7 +28,7 @@ LEAST_ROW = 0.004
 class Work(NamedTuple):
     """The amounts of what a round pays for besides its rows. As prices, the cost of one of each."""
 
-    waits: float = 0  # 1 if the pass was not queued while the one before ran
+    waits: float = 0  # sequences in the pass, unless it was queued while the one before ran
     others: float = 0  # sequences after the first
     sampled: float = 0  # guesses that are checked by sampling
     drafts: float = 0  # times that a drafter with weights was asked
@@ -94,8 +94,15 @@ class Costs:
             self.spread = (1 - SHAKEN) * self.spread + SHAKEN * self.prior
             self.unsettle(0.01)
         self._surprise = excess
+        self._keep_positive()
         plain = rows == work.others + 1 and not work.drafts
         self.unanchored = 0 if plain and abs(excess) < 1 else self.unanchored + 1
+
+    def _keep_positive(self) -> None:
+        """Nothing costs less than nothing. A price below zero is raised, and those that it made up for come down."""
+        at = 1 + int(self.mean[1:].argmin())
+        if self.mean[at] < 0:
+            self.mean = self.mean - self.spread[at] * (self.mean[at] / self.spread[at, at])
 
     def draw(self, rows: int) -> Prices:
         """Plausible prices, for passes of up to this many rows."""

@@ -30,6 +30,7 @@ class Load:
     rows: int
     tokens: float
     extra: float  # all costs but the rows'
+    wait: float  # of those, what queueing the pass ahead would save; nothing once a sequence drafts
     may_probe: bool = True  # only one sequence of a round may
 
     def cost(self, guesses: int = 0, extra: float = 0.0) -> float:
@@ -59,20 +60,26 @@ class Pilot:
         self.waiting_pays = 0.0  # what rounds have lately gained by not being queued ahead, in plain steps
         self.hopeful = False  # whether a probe is free, because the last was right against the odds
         self.probe_cost = 0.0
+        self.too_dear: Prices | None = None  # at which the drafter lost to plain decoding, and is not priced again
 
     def plan(self, load: Load, plain: bool) -> Plan:
         """Choose, and add the choice to `load`. With `plain`, a plain step is due to be timed."""
-        job, waits = self.job, load.prices.each.waits
+        job = self.job
         self.offer, self.confidences, most = None, [], min(self.cap, job.room())
         if plain or not job.reply.tokens:  # nothing delays the first token
-            return Plan()
+            return Plan(calm=not plain and load.rows > 1)
         self.odds.round += 1
-        best, queued_rate = Choice(load.tokens / load.cost(), Plan()), load.tokens / (load.cost() - waits)
+        best = nothing = Choice(load.tokens / load.cost(), Plan())
+        queued_rate = load.tokens / (load.cost() - load.wait)
         if self.lookup and most:
             best = max([best, *self._lookups(self.lookup, load, most)], key=lambda choice: choice.rate)
             self.waiting_pays += 0.05 * (min(best.rate / queued_rate - 1, 0.5) - self.waiting_pays)
+            if self.waiting_pays <= 0 and best.rate < queued_rate:
+                best = nothing
         if self.neural and most:
-            drafted = self._neural(self.neural, load, most)
+            drafted = nothing if load.prices is self.too_dear else self._neural(self.neural, load, most)
+            if drafted.rate <= queued_rate:
+                self.too_dear = load.prices
             if drafted.rate > max(best.rate, queued_rate):
                 best = drafted
             elif not best.guesses and self._may_probe(self.neural, load):
@@ -80,6 +87,7 @@ class Pilot:
         if not best.guesses:
             return Plan(calm=self.waiting_pays <= 0)
         load.rows, load.tokens, load.extra = load.rows + best.guesses, load.tokens + best.gain, load.extra + best.extra
+        load.wait = 0
         return best.plan
 
     def _each_guess(self, load: Load) -> float:
@@ -180,7 +188,7 @@ class Pilot:
             return False
         each, load.may_probe = load.prices.each, False
         cost = (
-            load.cost(1, each.drafts + each.steps + each.watches + 2 * each.waits)
+            load.cost(1, each.drafts + each.steps + each.watches + 2 * load.wait)
             - load.cost()
             + self._catch_up(method, load)
         )

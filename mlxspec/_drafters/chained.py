@@ -15,6 +15,7 @@ from .._model.trace import tracing
 from .output import Scorer
 
 LANES = 3
+USUAL_ROWS = 8  # that a first step takes in for the price of any step
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,9 @@ class Chained(Drafter):
 
     def observe(self, hidden: dict[int, mx.array]) -> None:
         self.waiting.append(self.steps.features(hidden))
+
+    def behind(self) -> int:
+        return max(0, len(self.tokens) - self.rows - 1 - USUAL_ROWS)
 
     def take_waiting(self) -> tuple[mx.array, mx.array]:
         """The tokens and features of the true rows that the caches lack, which must be run next."""

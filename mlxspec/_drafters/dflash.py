@@ -27,6 +27,9 @@ class DFlash(Drafter):
     def observe(self, hidden: dict[int, mx.array]) -> None:
         self.head.remember([hidden[tap] for tap in self.head._taps], self.caches)
 
+    def behind(self) -> int:
+        return max(0, len(self.tokens) - self.caches[0].offset - 1 - self.head.block_size)
+
     def prefill(self) -> list[mx.array]:
         return [array for cache in self.caches if cache.offset for array in (cache.keys, cache.values)]
 
