@@ -41,7 +41,7 @@ def test_plain_tokens_through_the_command_line(checkpoint, cli, tmp_path, name, 
     command = ["generate", "--model", target, "--backend", backend, *RAW]
     oracle = plain(target, count=12) if backend == "stock" else None
     expected = oracle or cli(*command, "--method", "none").json()["tokens"]
-    for flags in (["-md", head], ["-md", tmp_path / "small", "--tree-nodes", 5]):
+    for flags in (["-md", head, "--num-draft-tokens", 3], ["-md", tmp_path / "small", "--tree-nodes", 5]):
         result = cli(*command, *flags).json()
         assert result["method"] == heads.HEADS[name][0] and result["drafted"] > 0
         if oracle:

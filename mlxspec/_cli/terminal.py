@@ -81,8 +81,10 @@ def summarise(result: Result) -> None:
         parts.append(f"{max(len(result.tokens) - 1, 0) / result.rounds:.2f} tokens/round")
     if result.method == "none":
         parts.append("no drafting")
+    elif not result.drafted:
+        parts.append(f"{result.method} made no guesses")
     else:
-        rate = result.accepted / max(result.drafted, 1)
+        rate = result.accepted / result.drafted
         parts.append(f"{result.method} acceptance {rate:.0%} ({result.accepted} of {result.drafted})")
     errors.print(
         f"Prompt: {result.prompt_tokens} tokens{cached}, {result.prompt_tps:.1f} tokens/s\n"

@@ -38,7 +38,7 @@ class Metrics:
         self.first_token = histogram("first_token_seconds", "From a request's arrival to its first token.", SECONDS)
         self.speed = histogram("reply_tokens_per_second", "The speed of each reply after its first token.", SPEEDS)
 
-    def record(self, ticket: Ticket, outcome: str, method: str) -> None:
+    def record(self, ticket: Ticket, outcome: str, method: str | None) -> None:
         reply, prompt = ticket.request.reply, len(ticket.request.prompt)
         self.requests.labels(outcome).inc()
         self.rounds.inc(reply.rounds)
@@ -50,8 +50,9 @@ class Metrics:
             self.first_token.observe(waited)
         if reply.tokens_per_second:
             self.speed.observe(reply.tokens_per_second)
+        rate = f"{reply.accepted / max(reply.drafted, 1):.0%} ({reply.accepted} of {reply.drafted})"
         log.info(
             f"{outcome}: prompt of {prompt} tokens ({ticket.cached} cached) in {waited:.2f} s; "
             f"{len(reply.tokens)} tokens at {reply.tokens_per_second:.1f} tokens/s; "
-            f"{method} acceptance {reply.accepted / max(reply.drafted, 1):.0%} ({reply.accepted} of {reply.drafted})"
+            + (f"{method} acceptance {rate}" if reply.drafted else "no guesses")
         )

@@ -156,6 +156,6 @@ class Scheduler:
         self._places.release()
         if seat.sequence:
             self.cache.put(seat.sequence)
-        self.metrics.record(seat.ticket, outcome, seat.job.method() if seat.job else "no")
+        self.metrics.record(seat.ticket, outcome, seat.job.method() if seat.job else None)
         if error:
             seat.ticket.deliver(error)
