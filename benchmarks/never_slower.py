@@ -22,7 +22,7 @@ from mlxspec._engine import Conversation, Engine
 from mlxspec._model.cache import Cache
 
 FIXED = ["ngram:3", "ngram:7", "ngram:15", "draft-model:1", "draft-model:2", "draft-model:3"]
-TEMPERATURE = 0.8
+PAIRS, TEMPERATURE = 7, 0.8
 
 
 def with_random_weights(model: Path, folder: Path) -> str:
@@ -60,8 +60,6 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--draft-model", type=Path, required=True, help="a folder")
     parser.add_argument("--max-tokens", type=int, default=48)
-    parser.add_argument("--pairs", type=int, default=7, help="for each category, at least; a log can be extended")
-    parser.add_argument("--categories", nargs="*", default=[])
     parser.add_argument("--log", type=Path, required=True)
     parser.add_argument("--report", type=Path, help="an HTML file to write")
     args = parser.parse_args()
@@ -73,9 +71,9 @@ def main() -> None:
         ).values()
     for engine in (good, useless):  # each starts with nothing learned
         engine._calibration = Calibration(engine._methods[0].share)
-    tasks = suite.tasks(good, suite.read(None, []), [0])
-    tasks = [task for task in tasks if task.category in (args.categories or [task.category])]
-    log, prefills = runs.Log(args.log, settings), Prefills()
+    tasks, log = suite.tasks(good, suite.read(None, []), [0]), runs.Log(args.log, settings)
+
+    prefills = Prefills()
 
     def arm(engine: Engine, setting: str, name: str = "") -> arms.Arm:
         return replace(arms.arm(engine, setting, prepare=prefills), name=name or setting)
@@ -93,7 +91,7 @@ def main() -> None:
     planned, sizes = [], Counter(task.category for task in tasks)
     for task in tasks:
         greedy = [arm(good, best[task.category], "best fixed")]
-        repeats = -(-args.pairs // sizes[task.category])
+        repeats = -(-PAIRS // sizes[task.category])
         for temp, chosen in ((0.0, common + greedy), (TEMPERATURE, common)):
             planned += runs.schedule(chosen, [task], [temp], repeats)
     finished = timed(sorted(planned, key=lambda entry: entry[0][-1]))  # by repeat
@@ -101,7 +99,7 @@ def main() -> None:
     names = [arms.PLAIN, arms.CONTROL, "auto", "best fixed", "auto, useless drafter"]
     notes = ["The best fixed settings: " + ", ".join(f"{category} {name}" for category, name in best.items())]
     notes += ["The target had read each prompt beforehand, so the times to the first token leave that out."]
-    about = settings | {"draft_models": [settings["draft_model"]], "repeats": args.pairs}
+    about = settings | {"draft_models": [settings["draft_model"]], "repeats": PAIRS}
     report = bench.report(good, about, tasks, finished, names, notes)
     print(tables.markdown(report))
     if args.report:
