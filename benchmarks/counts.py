@@ -12,6 +12,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import dataclass, field, replace
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -163,7 +164,8 @@ def _buffers(*holders: Any) -> dict[str, mx.array]:
     for number, layer in enumerate(layer for holder in holders for layer in holder):
         if getattr(layer, "keys", None) is not None:
             layer.keys, layer.values = hollow([layer.keys, layer.values])
-            named |= {f"keys{number}": layer.keys, f"values{number}": layer.values}
+            # Copies of the handles: a write makes the cache's own handle mean the result.
+            named |= {f"keys{number}": copy(layer.keys), f"values{number}": copy(layer.values)}
     return named
 
 

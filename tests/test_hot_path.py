@@ -110,3 +110,10 @@ def test_a_27b_round_reads_the_weights_once_with_one_host_read_and_no_cache_copy
         assert row["Output matrix read, GB"] == pytest.approx(4 * plain["Output matrix read, GB"])  # thrice to draft
         assert (row["Host reads"], row["Cache copies"]) == (1, 0)
         assert row["Primitives"] < 1.4 * plain["Primitives"]
+
+
+def test_without_lanes_the_count_finds_the_heads_cache_copied(monkeypatch):
+    monkeypatch.setattr(Chained, "_hand_on", lambda self, _: self.caches)
+    counts = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/counts.py"))
+    _, *rounds = counts["measure"](_catalogue.config(counts["MODEL"]), 3).values()
+    assert [row["Cache copies"] for row in rounds] == [4, 4]  # keys and values, at the second and third steps
