@@ -285,7 +285,16 @@ def test_only_allowed_pages_may_call(server):
         200,
         401,
     ]
-    assert re.search(r"tokens/s; draft-model acceptance \d+%", server.log.read_text())
+
+
+def test_each_request_logs_its_speed_and_acceptance(server):
+    before = len(server.log.read_text())
+    for limit in (1, 8, 1):  # a request is logged before the next is read
+        body = {"prompt": "a", "max_tokens": limit, "logit_bias": {"97": 100}}
+        assert server.http.post("/v1/completions", json=body).status_code == 200
+    said = server.log.read_text()[before:]
+    assert re.search(r"1 tokens at [\d.]+ tokens/s; no guesses", said)
+    assert re.search(r"8 tokens at [\d.]+ tokens/s; draft-model acceptance 100%", said)
 
 
 MALFORMED = [
