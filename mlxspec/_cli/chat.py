@@ -13,6 +13,7 @@ from .generate import Colour
 
 if TYPE_CHECKING:
     from .._engine.conversation import Conversation
+    from .._engine.core import EngineCore
 
 HELP = "Ctrl-C stops a reply. r starts over, h shows this, and q or Ctrl-D leaves."
 
@@ -20,11 +21,16 @@ HELP = "Ctrl-C stops a reply. r starts over, h shows this, and q or Ctrl-D leave
 @flags.with_flags(flags.MODELS, flags.REPLY, flags.CACHE)
 def chat(settings: dict[str, Any], colour: Colour = False) -> None:
     """Hold a conversation that keeps its cache between turns."""
-    from .._engine.conversation import Conversation
     from .._engine.load import load_core
+
+    converse(load_core(**settings), colour)
+
+
+def converse(core: "EngineCore", colour: bool = False) -> None:
+    """Chat with a loaded model until the user leaves."""
+    from .._engine.conversation import Conversation
     from .._machine import wired_memory
 
-    core = load_core(**settings)
     if not core.tokenizer.has_chat_template:
         raise MlxspecError("This model has no chat template. Use `mlxspec generate`, or an instruction-tuned model.")
     with wired_memory():  # Wiring the weights again would delay every reply.

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import sys
 from collections import deque
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
@@ -12,6 +12,9 @@ from .._errors import MlxspecError
 from .._text.decoding import decode
 from .._text.prompt import MAX_CHARACTERS
 from . import flags, terminal
+
+if TYPE_CHECKING:
+    from .._engine.core import EngineCore
 
 Colour = Annotated[bool, Option("--color", "--colour", help="Show accepted draft tokens in green.")]
 
@@ -39,9 +42,19 @@ def generate(
             raise Exit(1) from None
         deque(chunks, maxlen=0)
         return
-    # Escapes in the prompt are read as mlx-lm reads them.
-    text = _standard_input() if prompt == "-" else prompt.replace("\\n", "\n").replace("\\t", "\t")
-    core = sharded.load_shard(settings, ranks) if ranks else load_core(**settings)
+    text = read_prompt(prompt)
+    answer(sharded.load_shard(settings, ranks) if ranks else load_core(**settings), text, colour, as_json)
+
+
+def read_prompt(prompt: str) -> str:
+    """The text that a prompt on the command line stands for. Its escapes are read as mlx-lm reads them."""
+    return _standard_input() if prompt == "-" else prompt.replace("\\n", "\n").replace("\\t", "\t")
+
+
+def answer(core: "EngineCore", text: str, colour: bool = False, as_json: bool = False) -> None:
+    """Stream a loaded model's reply to standard output, and its figures to standard error."""
+    from .._engine.conversation import Conversation
+
     with terminal.progress_bar("Reading the prompt") as progress:
         for chunk in Conversation(core).stream(text, progress):
             if not as_json:
