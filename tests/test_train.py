@@ -11,13 +11,16 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx.utils import tree_flatten
-from support import SETTINGS, linux_only
+from support import SETTINGS, linux_only, stock_model
 from tiny import language
 
 from mlxspec import _backends as backends
+from mlxspec._engine.load import load_core
 from mlxspec._heads.layers import TargetShape
 from mlxspec._model.kv import PlainCache
-from mlxspec._train import fit, ops, students
+from mlxspec._model.model import FINAL
+from mlxspec._model.parts import find_trunk
+from mlxspec._train import answers, fit, ops, students
 from mlxspec._train.prompts import BuiltIn
 
 
@@ -121,6 +124,19 @@ def test_a_run_that_filled_the_disk_can_be_stopped_and_go_on_with_more_answers_a
     assert len(before) == 2 < len(list(workspace.glob("answers-*")))
     assert all(path.read_bytes() == data for path, data in before.items())
     assert not list(workspace.glob(".*.safetensors"))
+
+
+@pytest.mark.parametrize("name", ["llama_sliding", "qwen3_5"])
+def test_answers_to_prompts_that_start_alike_have_the_states_of_whole_passes(checkpoint, name):
+    target = load_core(checkpoint(name), method="none", backend="stock").target
+    target.tap(FINAL)
+    start = list(b"a system prompt, and then")
+    prompts = [[*start, 1], [*start, 2, 3, 4], [*start, 2, 5]]
+    model, _ = stock_model(checkpoint(name))
+    for prompt, example in zip(prompts, answers.answer(target, prompts, [FINAL], set(), 3, seed=0), strict=True):
+        assert example.tokens[:-3].tolist() == prompt
+        expected = find_trunk(model)(mx.array(example.tokens[None, :-1]))[0]
+        np.testing.assert_allclose(example.hidden[:, 0].astype(mx.float32), expected, rtol=0.01, atol=0.01)
 
 
 def test_bad_flags_are_refused(cli, speaker, checkpoint):

@@ -1,5 +1,6 @@
 """The target answers a batch of prompts, and its hidden states are kept."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from .._checkpoint.files import read_tensors
 from .._model.model import Model
+from .._text.vocabulary import common_prefix_length
 
 # At this temperature a prompt has many answers, and they still resemble greedy ones.
 TEMPERATURE = 0.5
@@ -35,15 +37,23 @@ def _forward(target: Model, tokens: list[list[int]], caches: list, taps: list[in
 
 
 def _prefill(target: Model, prompts: list[list[int]], taps: list[int]) -> tuple[list, list[list[mx.array]]]:
-    """Prefills all but the last token of each prompt. Returns one cache for the batch, and each prompt's states."""
-    caches = []
-    states = []
-    for prompt in prompts:
-        cache = make_prompt_cache(target.network)
-        _, hidden = _forward(target, [prompt[:-1]], cache, taps)
-        caches.append(cache)
-        states.append([hidden[0]])
-        mx.eval(states[-1], [layer.state for layer in cache])
+    """Prefills all but the last token of each prompt. Returns one cache for the batch, and each prompt's states.
+
+    What all the prompts start with is prefilled once. A template's system prompt may be longer than an answer.
+    """
+
+    def extend(cache: list, tokens: list[int]) -> list[mx.array]:
+        if not tokens:
+            return []
+        _, hidden = _forward(target, [tokens], cache, taps)
+        mx.eval(hidden, [layer.state for layer in cache])
+        return [hidden[0]]
+
+    shared = min(common_prefix_length(prompts[0], prompt[:-1]) for prompt in prompts)
+    shared_cache = make_prompt_cache(target.network)
+    shared_states = extend(shared_cache, prompts[0][:shared])
+    caches = [deepcopy(shared_cache) for _ in prompts]
+    states = [shared_states + extend(cache, prompt[shared:-1]) for cache, prompt in zip(caches, prompts, strict=True)]
     if len(caches) == 1:
         return caches[0], states
     return [layers[0].merge(layers) for layers in zip(*caches, strict=True)], states
