@@ -47,7 +47,7 @@ class ChatTemplate:
         except Exception as error:  # A template can raise anything.
             raise MlxspecError(
                 f"The model's chat template refused the prompt: {brief(error)}. Check the messages, "
-                "--system-prompt and --chat-template-config."
+                "and any system prompt or template variables."
             ) from error
 
     def effort_settings(self, effort: str) -> Json:

@@ -161,15 +161,22 @@ def open_drafter(source: Any, target: LanguageModel, draft_config: DraftConfig) 
         log.warning("The draft model came without its tokenizer, which cannot be checked. Pass (model, tokenizer).")
         return _model_candidate(language_model.from_objects(source, target.tokenizer), target, draft_config)
     name = catalogue.shipped(str(source))
+    found = find_drafter(name, draft_config)
+    if isinstance(found, Path):
+        small = language_model.open_folder(found, name, draft_config.trust_remote_code)
+        return _model_candidate(small, target, draft_config)
+    return head_candidate(*found, target, draft_config)
+
+
+def find_drafter(name: str, draft_config: DraftConfig) -> tuple[HeadFormat, HeadCheckpoint] | Path:
+    """Returns the head that `name` holds, or else the folder of a language model."""
     if name.endswith(".safetensors") and hub.is_local(name):
-        return head_candidate(MTP, HeadCheckpoint.read(name, {}, [Path(name).expanduser()]), target, draft_config)
+        return MTP, HeadCheckpoint.read(name, {}, [Path(name).expanduser()])
     folder = fetch(name, draft_config.method, draft_config.trust_remote_code)
     if head := read_head(folder, name):
-        return head_candidate(*head, target, draft_config)
+        return head
     config = language_model.read_config(folder, name)
     if draft_config.method == "mtp" and (stored := mtp_files.find(folder, name, config)):
         mtp_files.note_target(stored, sorted(folder.glob("model*.safetensors")), config)
-        return head_candidate(MTP, stored, target, draft_config)
-    return _model_candidate(
-        language_model.open_folder(folder, name, draft_config.trust_remote_code), target, draft_config
-    )
+        return MTP, stored
+    return folder
