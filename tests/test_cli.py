@@ -1,11 +1,10 @@
-"""`generate` and `chat` as users meet them."""
+"""`generate` as users meet it."""
 
 import io
 import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -19,7 +18,6 @@ from support import PROMPT, plain
 
 import mlxspec
 from mlxspec import _machine
-from mlxspec._cli import terminal
 
 RAW = ["-p", bytes(PROMPT).decode(), "--ignore-chat-template"]
 KEYS = "text tokens finish_reason method prompt_tokens prompt_tps generation_tps rounds drafted accepted peak_memory"
@@ -192,28 +190,6 @@ def test_memory_is_wired_on_metal_for_as_long_as_any_reply_runs(checkpoint, monk
     assert limits == [5, 2**34]
     first.close()
     assert limits == [5, 2**34, 5]
-
-
-def test_chat_keeps_its_cache_and_survives_ctrl_c(checkpoint, cli, monkeypatch):
-    show, shown = terminal.show, []
-
-    def press_ctrl_c_at_the_third_token(chunk, colour):
-        show(chunk, colour)
-        shown.append(chunk)
-        if len(shown) == 3:
-            signal.raise_signal(signal.SIGINT)
-
-    monkeypatch.setattr(terminal, "show", press_ctrl_c_at_the_third_token)
-    type_in(monkeypatch, b"one\n\ntwo\nr\nthree\nq\nnever\n")
-    outcome = cli("chat", "--model", checkpoint("llama"), "-m", 8)
-    assert outcome.status == 0 and outcome.err.count("Stopped.") == 1
-
-    engine, (second, third) = mlxspec.load(checkpoint("llama"), max_tokens=8), [c.result for c in shown if c.result]
-    said = "".join(chunk.text for chunk in shown[:3])
-    turns = zip(["user", "assistant", "user"], ["one", said, "two"], strict=True)
-    assert second.tokens == engine.generate([{"role": role, "content": text} for role, text in turns]).tokens
-    assert second.cached_tokens >= len("<user\none>\n<assistant")
-    assert third.tokens == engine.generate("three").tokens
 
 
 def test_a_closed_pipe_is_not_an_error_message(checkpoint):

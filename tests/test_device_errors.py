@@ -110,7 +110,7 @@ def test_a_failure_while_unwiring_still_restores_the_limit(pending, wired_limits
 
 
 def test_chat_stays_wired_between_turns(checkpoint, cli, wired_limits, monkeypatch):
-    monkeypatch.setattr("mlxspec._cli.chat.read_turns", lambda: iter(["one", "two"]))
+    monkeypatch.setattr("mlxspec._cli.chat_session.read_turns", lambda commands: iter(["one", "two"]))
     outcome = cli("chat", "--model", checkpoint("llama"), "--backend", "stock", "-m", 2)
     assert outcome.status == 0 and outcome.out.count("\n") >= 2
     assert wired_limits == [0, 2**40, 0]

@@ -1,22 +1,17 @@
 """A coding agent's long session on models whose state cannot be cut, under templates that rewrite its history."""
 
-from itertools import takewhile
 from pathlib import Path
 
 import pytest
 from batching import Batch
 from dialects import model
 from support import END
-from test_templates import SYSTEM, TOOLS, assistant, result, user
+from test_templates import SYSTEM, TOOLS, assistant, result, shared_length, user
 
 from mlxspec._engine.conversation import generate
 from mlxspec._engine.load import load_core
 
 TURNS, STEPS = 10, 5
-
-
-def shared_length(ours, theirs):
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs, strict=False))))
 
 
 def requests_of_a_session():

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import takewhile
 
 import pytest
 from dialects import model
@@ -174,7 +175,7 @@ def test_the_templates_own_tool_support_comes_first(template):
 
 
 def shared_length(ours, theirs):
-    return next((at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), len(ours))
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs, strict=False))))
 
 
 def test_boundaries_are_where_later_prompts_part(template):

@@ -2,31 +2,113 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+import termios
+import tty
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.filters import is_searching
+from prompt_toolkit.history import FileHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+
+from .._errors import brief, log
+from .._machine import cache_folder
 from .._text.decoding import decode
 from . import terminal
 
+PASTE_MARKS_ON = "\x1b[?2004h"
+PASTE_MARKS_OFF = "\x1b[?2004l"
 
-def read_turns() -> Iterator[str]:
+
+def is_interactive() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def read_turns(commands: Iterable[str] = ()) -> Iterator[str]:
     """Yields each turn until the input ends. On a terminal a paste is one turn; from a pipe each line is one."""
-    read = _terminal_reader() if sys.stdin.isatty() and sys.stdout.isatty() else _read_line
+    read = _terminal_reader(commands) if is_interactive() else _read_line
     while True:
         try:
             turn = read()
         except KeyboardInterrupt:
-            terminal.errors.print("q or Ctrl-D leaves.", style="dim")
+            terminal.errors.print("/bye or Ctrl-D leaves.", style="dim")
         except EOFError:
             return
         else:
             yield _trimmed(turn)
 
 
-def _terminal_reader() -> Callable[[], str]:
-    from prompt_toolkit import PromptSession  # This is imported here so that `mlxspec --help` does not wait for it.
+@contextmanager
+def keys_held() -> Iterator[None]:
+    """What is typed or pasted meanwhile is not echoed into the reply, and reaches the next prompt as it was."""
+    before = termios.tcgetattr(sys.stdin)
+    tty.setcbreak(sys.stdin, termios.TCSANOW)
+    print(PASTE_MARKS_ON, end="", flush=True)
+    try:
+        yield
+    finally:
+        print(PASTE_MARKS_OFF, end="", flush=True)
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
-    session: PromptSession[str] = PromptSession(">> ", enable_suspend=True)
+
+class _History(FileHistory):
+    """Only its owner can read the file. As in a shell, a message that starts with a space is not written to it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._is_usable = True
+        with self._or_only_in_memory():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(mode=0o600)
+
+    def load_history_strings(self) -> Iterator[str]:
+        if self._is_usable:
+            with self._or_only_in_memory():
+                yield from super().load_history_strings()
+
+    def store_string(self, string: str) -> None:
+        if self._is_usable and not string.startswith(" "):
+            with self._or_only_in_memory():
+                super().store_string(string.encode(errors="replace").decode())
+
+    @contextmanager
+    def _or_only_in_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._is_usable = False
+            log.warning(f"The history is not saved: {brief(error)}. Point XDG_CACHE_HOME at a writable folder.")
+
+
+def _terminal_reader(commands: Iterable[str]) -> Callable[[], str]:
+    keys = KeyBindings()
+    keys.add("enter", filter=~is_searching)(_send)
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session: PromptSession[str] = PromptSession(
+        ">> ",
+        multiline=True,
+        prompt_continuation=lambda width, line, is_wrapped: "" if is_wrapped else ".. ",
+        key_bindings=keys,
+        history=_History(cache_folder() / "chat_history"),
+        completer=WordCompleter([command for command in commands if command.startswith("/")], sentence=True),
+        complete_while_typing=False,
+        reserve_space_for_menu=0,
+        enable_suspend=True,
+    )
     return session.prompt
+
+
+def _send(event: KeyPressEvent) -> None:
+    """A backslash before Enter starts a new line too, since a Mac's Option key is not Alt unless it is set to be."""
+    buffer = event.current_buffer
+    if buffer.document.char_before_cursor == "\\":
+        buffer.delete_before_cursor()
+        buffer.insert_text("\n")
+    else:
+        buffer.validate_and_handle()
 
 
 def _read_line() -> str:

@@ -26,7 +26,7 @@ class _ErrorConsole(Console):
 
 errors = _ErrorConsole(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
-QUIET_SECONDS = 0.5  # work that ends sooner shows no progress
+QUIET_SECONDS = 0.5  # Work that ends sooner shows no progress.
 
 
 class Notices(logging.Handler):
@@ -40,6 +40,11 @@ def inert(text: str) -> str:
     return CONTROL.sub("\ufffd", text)
 
 
+def can_redraw() -> bool:
+    """Whether standard output is a terminal whose cursor can be moved."""
+    return sys.stdout.isatty() and Console().is_interactive
+
+
 def say(message: str, label: str, colour: str) -> None:
     errors.print(Text.assemble((f"{label}: ", colour), inert(message)))
 
@@ -50,7 +55,8 @@ def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Progress]:
     count = progress.DownloadColumn() if in_bytes else progress.MofNCompleteColumn()
     columns = (label, progress.BarColumn(), count, progress.TimeRemainingColumn())
     bar = progress.Progress(*columns, console=errors, transient=True, redirect_stdout=False)
-    task, due = bar.add_task(label), time.monotonic() + QUIET_SECONDS
+    task = bar.add_task(label)
+    due = time.monotonic() + QUIET_SECONDS
 
     def update(done: int, total: int) -> None:
         nonlocal due
@@ -83,8 +89,7 @@ def show(chunk: Chunk, colour: bool) -> None:
     sys.stdout.flush()
 
 
-def summarise(result: Result) -> None:
-    cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
+def reply_figures(result: Result) -> str:
     parts = [f"{len(result.tokens)} tokens, {result.generation_tps:.1f} tokens/s"]
     if result.rounds:
         parts.append(f"{max(len(result.tokens) - 1, 0) / result.rounds:.2f} tokens/round")
@@ -95,9 +100,16 @@ def summarise(result: Result) -> None:
     else:
         rate = result.accepted / result.drafted
         parts.append(f"{result.method} acceptance {rate:.0%} ({result.accepted} of {result.drafted})")
+    if result.finish_reason == "length":
+        parts.append("cut at the length limit")
+    return ", ".join(parts)
+
+
+def summarise(result: Result) -> None:
+    cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
     errors.print(
         f"Prompt: {result.prompt_tokens} tokens{cached}, {result.prompt_tps:.1f} tokens/s\n"
-        f"Reply: {', '.join(parts)}{', cut at the length limit' if result.finish_reason == 'length' else ''}\n"
+        f"Reply: {reply_figures(result)}\n"
         f"Peak memory: {result.peak_memory:.2f} GB",
         style="dim",
     )

@@ -15,7 +15,7 @@ from .._errors import MlxspecError
 from .._machine import wired_memory
 from .._progress import Progress
 from .._prompt_cache.last import LastSequence
-from .._text.prompt import Prompt
+from .._text.prompt import EncodedPrompt, Prompt
 from .._text.reply import Chunk, Result
 from .admission import Limits
 from .batching import CacheSettings, make_scheduler
@@ -27,6 +27,9 @@ from .scheduler import Scheduler
 class Conversation:
     """It gives one reply at a time with one set of options. Each reuses what the last one's cache shares with it."""
 
+    prompt: EncodedPrompt  # These two are the latest reply's.
+    request: Request
+
     def __init__(self, core: EngineCore, **changes: Any) -> None:
         self.core = core
         self.options = core.defaults.updated(changes)
@@ -36,12 +39,16 @@ class Conversation:
         self, prompt: Prompt, progress: Progress = lambda done, total: None, goes_on: bool = False
     ) -> Generator[Chunk, None, None]:
         """With `goes_on`, state is checkpointed where the next turn's prompt is likely to leave this one."""
+        self.prompt = self._prepare(prompt)
+        checkpoints = self.core.prompts.boundaries(self.prompt) if goes_on else []
+        self.request = self.core.request(self.prompt, self.options, checkpoints=checkpoints)
+        return _on_one_thread(self._run(self.request, progress))
+
+    def _prepare(self, prompt: Prompt) -> EncodedPrompt:
         encoded = self.core.encode(prompt, self.options)
         if self.core.source.ranks:
-            encoded = replace(encoded, tokens=broadcast(encoded.tokens, self.core.source.ranks))
-        checkpoints = self.core.prompts.boundaries(encoded) if goes_on else []
-        self.request = self.core.request(encoded, self.options, checkpoints=checkpoints)
-        return _on_one_thread(self._run(self.request, progress))
+            return replace(encoded, tokens=broadcast(encoded.tokens, self.core.source.ranks))
+        return encoded
 
     def _run(self, request: Request, progress: Progress) -> Generator[Chunk, None, None]:
         self.scheduler.add(request)
