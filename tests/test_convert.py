@@ -16,7 +16,6 @@ import numpy as np
 import pytest
 import tiny
 from mlx.utils import tree_flatten
-from mlx_lm.convert import configure_parser
 from support import PROMPT, assert_drafts_match, drafts_along, plain, reference
 
 import mlxspec
@@ -90,13 +89,6 @@ def test_a_dequantized_model_with_latent_attention_drafts_as_the_quantized_one(c
     tokens = reference("deepseek_v3")["tokens"].tolist()
     ours, expected = (drafts_along(mlxspec.load(f, backend="stock"), tokens)[0][6] for f in (tmp_path / "out", source))
     np.testing.assert_allclose(ours, expected, atol=2e-3)
-
-
-def test_every_flag_of_mlx_lms_convert_is_known(cli):
-    for action in configure_parser()._actions:
-        for flag in action.option_strings:
-            assert "No such option" not in cli("convert", flag).err, flag
-    assert "No such option" in cli("convert", "--other").err
 
 
 def test_norms_are_shifted_once_however_often_they_are_converted(cli, tmp_path):

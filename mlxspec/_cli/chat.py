@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from .._errors import MlxspecError
-from . import flags, generate, terminal
+from . import flags, generate, mlx_lm_flags, terminal
 from .generate import Colour
 
 if TYPE_CHECKING:
@@ -11,11 +11,18 @@ if TYPE_CHECKING:
 
 
 @flags.with_flags(flags.MODELS, flags.REPLY, flags.CACHE)
-def chat(settings: dict[str, Any], colour: Colour = False) -> None:
+def chat(
+    settings: dict[str, Any],
+    use_default_chat_template: mlx_lm_flags.DefaultTemplate = False,
+    colour: Colour = False,
+    max_kv_size: mlx_lm_flags.MaxKVSize = None,
+    pipeline: mlx_lm_flags.Pipeline = False,
+) -> None:
     """Hold a conversation that keeps its cache between turns."""
     from .._engine.load import load_core
 
-    converse(load_core(**settings), colour)
+    core = load_core(**settings)
+    converse(mlx_lm_flags.with_default_template(core) if use_default_chat_template else core, colour)
 
 
 def converse(core: "EngineCore", colour: bool = False) -> None:

@@ -47,7 +47,7 @@ def _options(panel: str, *names: str) -> list[inspect.Parameter]:
 
 _model = functools.partial(_flag, "Models")
 MODELS = [
-    _model("model", str, DEFAULT_MODEL, "Hub id or folder of the target."),
+    _model("model", str, DEFAULT_MODEL, "Short name, Hub id or folder of the target."),
     _model("draft_model", str | None, None, "Hub id or folder of any drafter; its kind is detected.", "-md"),
     *_options("Models", "method", "num_draft_tokens", "max_draft_tokens", "tree_nodes"),
     _model("draft_vocab", int | None, None, "Let the drafter score only this many frequent tokens, and the prompt's."),

@@ -2,20 +2,27 @@
 
 import dataclasses
 import json
+import logging
+import os
 import sys
 from collections import deque
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
-from .._errors import MlxspecError
+from .._errors import MlxspecError, log
 from .._text.decoding import decode
-from .._text.prompt import MAX_CHARACTERS
-from . import flags, terminal
+from .._text.prompt import MAX_CHARACTERS, Prompt
+from . import flags, mlx_lm_flags, terminal
 
 if TYPE_CHECKING:
+    from .._engine.cache_file import CacheFile
+    from .._engine.conversation import Conversation
     from .._engine.core import EngineCore
 
+NO = ("false", "f", "no", "off", "0")
+CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 Colour = Annotated[bool, Option("--color", "--colour", help="Show accepted draft tokens in green.")]
 
 
@@ -23,27 +30,68 @@ Colour = Annotated[bool, Option("--color", "--colour", help="Show accepted draft
 def generate(
     settings: dict[str, Any],
     prompt: Annotated[str, Option("--prompt", "-p", help="The prompt; - reads standard input.")] = "hello",
+    prefill_response: Annotated[str | None, Option(help="The start of the reply, which the model continues.")] = None,
+    prompt_cache_file: Annotated[
+        Path | None, Option(help="A file from mlx_lm.cache_prompt, whose text the prompt continues.")
+    ] = None,
     ignore_chat_template: Annotated[bool, Option("--ignore-chat-template", help="Use the prompt as it is.")] = False,
+    use_default_chat_template: mlx_lm_flags.DefaultTemplate = False,
+    verbose: Annotated[str, Option(metavar="True|False", help="With False, print no figures or notes.")] = "True",
     colour: Colour = False,
     as_json: flags.Json = False,
+    max_kv_size: mlx_lm_flags.MaxKVSize = None,
+    image: mlx_lm_flags.Image = None,
+    quantize_activations: mlx_lm_flags.QuantizeActivations = False,
 ) -> None:
     """Answer one prompt."""
     from .._engine import sharded
+    from .._engine.cache_file import CacheFile, CacheFileConversation
     from .._engine.conversation import Conversation
     from .._engine.load import load_core
 
+    quiet = verbose.lower() in NO
+    if quiet:
+        log.setLevel(logging.WARNING)
     ranks = sharded.group()
+    if ranks and prompt_cache_file:
+        raise MlxspecError("--prompt-cache-file cannot be split between ranks. Run it without mlx.launch.")
     settings["ignore_chat_template"] = ignore_chat_template
     if ranks and ranks.rank() > 0:  # The first rank has the prompt and the terminal.
-        conversation = Conversation(sharded.load_shard(settings, ranks))
-        try:
-            chunks = conversation.stream([0])
-        except RuntimeError:  # The first rank has refused the prompt and left, and has said why.
-            raise Exit(1) from None
-        deque(chunks, maxlen=0)
+        _follow(Conversation(sharded.load_shard(settings, ranks)))
         return
+
     text = read_prompt(prompt)
-    answer(sharded.load_shard(settings, ranks) if ranks else load_core(**settings), text, colour, as_json)
+    request: Prompt = text
+    if prefill_response is not None:
+        if ignore_chat_template:
+            raise MlxspecError("--prefill-response needs the chat template. Without it, add the text to the prompt.")
+        request = [{"role": "user", "content": text}, {"role": "assistant", "content": prefill_response}]
+        settings["chat_template_config"] = (settings["chat_template_config"] or {}) | CONTINUED
+    file = CacheFile.read(prompt_cache_file.expanduser()) if prompt_cache_file else None
+    if file:
+        settings["model"] = _model_for(file, settings["model"])
+    core = sharded.load_shard(settings, ranks) if ranks else load_core(**settings)
+    if use_default_chat_template:
+        core = mlx_lm_flags.with_default_template(core)
+    _reply(CacheFileConversation(core, file) if file else Conversation(core), request, colour, as_json, quiet)
+
+
+def _follow(conversation: "Conversation") -> None:
+    try:
+        chunks = conversation.stream([0])
+    except RuntimeError:  # The first rank has refused the prompt and left, and has said why.
+        raise Exit(1) from None
+    deque(chunks, maxlen=0)
+
+
+def _model_for(file: "CacheFile", given: str) -> str:
+    """As in mlx-lm, the file names its model, and no other may be given."""
+    if os.path.realpath(given) == os.path.realpath(file.model):
+        return given
+    if given != flags.DEFAULT_MODEL:
+        raise MlxspecError(f"{file.path} was made with {file.model}, not {given}. Leave out --model.")
+    log.info(f"Using {file.model}, which {file.path} was made with.")
+    return file.model
 
 
 def read_prompt(prompt: str) -> str:
@@ -55,13 +103,18 @@ def answer(core: "EngineCore", text: str, colour: bool = False, as_json: bool = 
     """Stream a loaded model's reply to standard output, and its figures to standard error."""
     from .._engine.conversation import Conversation
 
+    _reply(Conversation(core), text, colour, as_json)
+
+
+def _reply(conversation: "Conversation", prompt: Prompt, colour: bool, as_json: bool, quiet: bool = False) -> None:
     with terminal.progress_bar("Reading the prompt") as progress:
-        for chunk in Conversation(core).stream(text, progress):
+        for chunk in conversation.stream(prompt) if quiet else conversation.stream(prompt, progress):
             if not as_json:
                 terminal.show(chunk, colour)
     assert chunk.result is not None
     print(json.dumps(dataclasses.asdict(chunk.result)) if as_json else "", flush=True)
-    terminal.summarise(chunk.result)
+    if not quiet:
+        terminal.summarise(chunk.result)
 
 
 def _standard_input() -> str:

@@ -13,16 +13,12 @@ from typer import Option
 
 from .._errors import MlxspecError, log
 from .._text.decoding import decode
-from . import flags
+from . import flags, mlx_lm_flags
 
 if TYPE_CHECKING:
     from .._engine.core import EngineCore
 
 LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
-PLAIN_TEMPLATE = (
-    "{% for m in messages %}{{ m.role | upper }}: {{ m.content }}\n{% endfor %}"
-    "{% if add_generation_prompt %}ASSISTANT:{% endif %}"
-)
 
 
 def _size(flag: str, text: str | None) -> int | None:
@@ -61,8 +57,10 @@ def _load(settings: dict[str, Any], chat_template: str, plain_if_none: bool, ran
     from .._engine.load import load_core
 
     core = sharded.load_shard(settings, ranks) if ranks else load_core(**settings)
-    if chat_template or (plain_if_none and not core.tokenizer.has_chat_template):
-        core = replace(core, chat_template=chat_template or PLAIN_TEMPLATE)
+    if chat_template:
+        core = replace(core, chat_template=chat_template)
+    elif plain_if_none:
+        core = mlx_lm_flags.with_default_template(core)
     _mention_sampling(core)
     if not core.target.capabilities.batching:
         log.info(f"Requests take turns, so many are no faster than one: {core.target.capabilities.batching.reason}.")
@@ -92,7 +90,7 @@ def _each_models_settings(settings: dict[str, Any], models: list[str], drafters:
 def serve(
     settings: dict[str, Any],
     model: Annotated[
-        list[str], Option(help="Hub id or folder of a target. Repeat it to serve several, each loaded on demand.")
+        list[str], Option(help="Short name, Hub id or folder. Repeat it to serve several, each loaded on demand.")
     ] = [flags.DEFAULT_MODEL],  # noqa: B006
     draft_model: Annotated[
         list[str] | None, Option("--draft-model", "-md", help="A drafter for each --model, in order, or auto.")
@@ -121,10 +119,9 @@ def serve(
         float | None, Option(min=0, help="Unload a model that has not been used for this many seconds.")
     ] = None,
     chat_template: Annotated[str, Option(help="A Jinja template, or its file, to use in place of the model's.")] = "",
-    use_default_chat_template: Annotated[
-        bool, Option("--use-default-chat-template", help="Give a model without a template a plain one.")
-    ] = False,
+    use_default_chat_template: mlx_lm_flags.DefaultTemplate = False,
     log_level: Annotated[str, Option(help=f"One of {', '.join(LEVELS)}.")] = "INFO",
+    pipeline: mlx_lm_flags.Pipeline = False,
 ) -> None:
     """Serve the OpenAI and Anthropic protocols. The reply and sampling flags are defaults for requests."""
     if log_level.upper() not in LEVELS:

@@ -12,7 +12,7 @@ from .._chat import history
 from .._chat.control_tokens import SEAM
 from .._chat.template import ChatTemplate
 from .._chat.tools import Json, Tool
-from .._errors import ContextLengthError, MlxspecError, log
+from .._errors import ContextLengthError, MlxspecError, OptionError, log
 from .._options import Options
 from .vocabulary import Spelling, common_prefix_length
 
@@ -85,9 +85,18 @@ class PromptEncoder:
             raise MlxspecError(
                 "A prompt must be text, a list of messages with a role and content, or a list of token ids."
             )
-        self._check(encoded.tokens, context_length)
+        self.check(encoded.tokens, context_length)
         self._check_thinking(encoded, options)
         return encoded
+
+    def from_first_question(self, prompt: EncodedPrompt) -> list[int]:
+        """The tokens from where the text of the first user message begins. A raw prompt is given whole."""
+        if not prompt.is_chat:
+            return prompt.tokens
+        first = next(index for index, message in enumerate(prompt.messages) if message["role"] == "user")
+        messages = [*prompt.messages[:first], LATER_QUESTION, *prompt.messages[first + 1 :]]
+        start = self.template.render(messages, prompt.tools, prompt.settings).index(LATER_QUESTION["content"])
+        return self._tokenize(prompt.text[start:])
 
     def boundaries(self, prompt: EncodedPrompt) -> list[int]:
         """The token offsets at which later prompts will part from this one, in order.
@@ -134,7 +143,7 @@ class PromptEncoder:
 
     def _encode_text(self, text: str, options: Options, context_length: int) -> EncodedPrompt:
         if options.system_prompt is not None:
-            log.warning("--system-prompt is not used without a chat template. Put its text in the prompt.")
+            log.warning("The system prompt is not used without a chat template. Put its text in the prompt.")
         self._check_text(text, context_length)
         has_start = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
         return EncodedPrompt(list(self.tokenizer.encode(text, add_special_tokens=not has_start, verbose=False)))
@@ -147,7 +156,7 @@ class PromptEncoder:
                 "This model has no chat template. Give it plain text, or use its instruction-tuned version."
             )
         if options.ignore_chat_template:
-            raise MlxspecError("Messages need the chat template. Leave out --ignore-chat-template, or give plain text.")
+            raise OptionError("ignore_chat_template", "cannot be used with messages. Leave it out, or give plain text.")
         if options.system_prompt is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": options.system_prompt}, *messages]
         family = self.template.family
@@ -194,7 +203,7 @@ class PromptEncoder:
             if count >= context_length:
                 raise _too_long(count * len(text) // end, context_length, "about ")
 
-    def _check(self, tokens: list[int], context_length: int) -> None:
+    def check(self, tokens: list[int], context_length: int) -> None:
         if not tokens:
             raise MlxspecError("The prompt is empty. Give at least one token.")
         if len(tokens) >= context_length:
