@@ -3,7 +3,8 @@
 #include <random>
 
 #include "attention.h"
-#include "matmul.h"
+#include "experts.h"
+#include "recurrent.h"
 
 using namespace mlxspec;
 using Vector = std::vector<float>;
@@ -40,6 +41,11 @@ void check_matmul(int bits, int group) {
   std::vector<uint32_t> panels(ceil_div(outputs, PANEL) * PANEL * layout.record_words());
   interleave(records.data(), outputs, layout.record_words(), panels.data());
   matmul(layout, panels.data(), x.data(), rows, y.data());
+  Vector routed(y.size());
+  std::vector<RoutedRow> to_one_expert;
+  for (int r = 0; r < rows; r++) to_one_expert.push_back({0, &x[r * inputs], &routed[r * outputs]});
+  expert_matmul(layout, panels.data(), to_one_expert);
+  wrong += routed != y;
   for (int r = 0; r < rows; r++) {
     matmul(layout, panels.data(), &x[r * inputs], 1, alone.data());
     for (int n = 0; n < outputs; n++) {
@@ -77,6 +83,38 @@ void check_attention() {
   }
 }
 
+void check_delta_rule() {
+  const int rows = 4, size = 32;
+  const std::vector<int> parents{-1, 0, 0, 1};
+  Vector q = random_floats(rows * size), k = random_floats(rows * size), v = random_floats(rows * size);
+  Vector a = random_floats(rows), b = random_floats(rows), first = random_floats(size * size), y(rows * size);
+  for (float& value : k) value /= 6;
+  const float a_log = -1, dt_bias = 0.5;
+  auto view = [](const Vector& x) { return Heads{x.data(), {1, rows, 1, size}, {0, size, 0}}; };
+  DeltaGates gates{a.data(), b.data(), &a_log, &dt_bias, false, {}, 1};
+  DeltaRule{view(q), view(k), view(v), gates, parents, first.data(), y.data(), nullptr}();
+  std::vector<std::vector<double>> states{{first.begin(), first.end()}};
+  for (int t = 0; t < rows; t++) {
+    std::vector<double> state = states[parents[t] + 1];
+    for (double& value : state) value *= std::exp(-std::exp(a_log) * std::log1p(std::exp(a[t] + dt_bias)));
+    for (int i = 0; i < size; i++) {
+      double missing = v[t * size + i], read = 0, *own = &state[i * size];
+      for (int j = 0; j < size; j++) missing -= own[j] * k[t * size + j];
+      for (int j = 0; j < size; j++) own[j] += missing / (1 + std::exp(-b[t])) * k[t * size + j];
+      for (int j = 0; j < size; j++) read += own[j] * q[t * size + j];
+      expect(y[t * size + i], read, 1e-4);
+    }
+    states.push_back(state);
+  }
+}
+
+void check_convolution() {
+  const int channels = 37;
+  Vector x = random_floats(2 * channels), w = random_floats(2 * channels), y(channels);
+  convolve(x.data(), w.data(), 1, 1, channels, 2, y.data());
+  for (int c = 0; c < channels; c++) expect(y[c], x[c] * w[2 * c] + x[channels + c] * w[2 * c + 1], 1e-5);
+}
+
 void check_halves() {
   Half stored[LANES];
   for (float value : random_floats(100)) {
@@ -110,6 +148,8 @@ int main() {
   for (int bits : {0, 4, 8})
     for (int group : {32, 64}) check_matmul(bits, group);
   check_attention();
+  check_delta_rule();
+  check_convolution();
   check_halves();
   check_log();
   check_rowwise();

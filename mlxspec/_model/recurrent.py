@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -33,13 +33,21 @@ RECURRENCES = {
 Rows = int | mx.array  # The rows to keep are given as a count of the first ones, or as their indices.
 
 
+@runtime_checkable
+class TreeKernel(Protocol):
+    """A back end's own recurrence, which can follow a tree and write no state."""
+
+    def outputs(self, parents: Sequence[int], arguments: dict[str, Any]) -> mx.array: ...
+
+
 class Recurrence:
     """Stands in for one of mlx-lm's recurrences in a view. It follows trees, and leaves its inputs with the cache."""
 
     def __init__(self, name: str, batch_invariant: bool, function: Callable[..., Any]) -> None:
         self.function = function
         self.per_row = RECURRENCES[name]
-        self.replay = mx.compile(self._replay)
+        self._kernel = function if isinstance(function, TreeKernel) else None
+        self.replay = self._replay if self._kernel else mx.compile(self._replay)
         self._parameters = list(inspect.signature(function).parameters)
         # The delta rule's closed form and Mamba-2's scan round differently from single steps, so a batch-invariant
         # back end verifies with neither.
@@ -51,11 +59,18 @@ class Recurrence:
         if not context.is_verifying():
             return self.function(*args, **kwargs)
         arguments = dict(zip(self._parameters, args, strict=False)) | kwargs
-        tree = context.current_tree()
-        output, state = self._on_tree(tree, arguments) if tree else self._on_chain(arguments)
+        output, state = self._verify(context.current_tree(), arguments)
         if (record := _recording.get()) and record.current:
             record.current.calls.append(_Call(self, arguments, state))
         return output, state
+
+    def _verify(self, tree: Tree | None, arguments: dict[str, Any]) -> Any:
+        rows = arguments[self.per_row[0]].shape[1]
+        if self._kernel and rows > 1:
+            # The new state stays lazy, so it is computed only if every row is kept. A replay takes its place otherwise.
+            parents = tree.parents if tree else range(-1, rows - 1)
+            return self._kernel.outputs(parents, arguments), self.function(**arguments)[1]
+        return self._on_tree(tree, arguments) if tree else self._on_chain(arguments)
 
     def _only(self, rows: slice | mx.array, arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments | {name: arguments[name][:, rows] for name in self.per_row}

@@ -1,18 +1,20 @@
 """The back end that runs a model on our CPU kernels."""
 
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.activations import swiglu
+from mlx_lm.models.activations import precise_swiglu, swiglu
+from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
 
 from ..._errors import log
 from ..._machine import cores
 from ..._views import slots
 from ..base import CPU_PREFILL_STEP, Backend, FusedHost, PrefillShape
-from . import build, fused
+from . import build, fused, recurrent
 from .fast import Fast
 from .gradients import Gradients
 from .layers import QUANTIZED, pack, packable
@@ -33,7 +35,7 @@ class CPUBackend(Backend):
         self.gumbel = self.native.gumbel
         self.softmax = self.native.softmax
         self.argmax = self.native.argmax
-        self._mx = SimpleNamespace(**{**vars(mx), "fast": self.fast})
+        self._kernels = self._kernels_by_name()
         self._check()
 
     def gumbel_at(self, size: int, key: mx.array, places: mx.array) -> mx.array:
@@ -54,11 +56,21 @@ class CPUBackend(Backend):
         if not error < 0.5:
             raise build.BuildError("they disagree with MLX's own matmul; please report this with your CPU model")
 
-    def _names(self) -> dict[str, Callable[[Any], Any]]:
-        return super()._names() | {
-            "mx": lambda usual: self._mx if usual is mx else usual,
-            "swiglu": lambda usual: self.native.swiglu if usual is swiglu else usual,
+    def _kernels_by_name(self) -> dict[str, tuple[Any, Any]]:
+        """For each global name that has a kernel, its usual meaning and ours."""
+        native = self.native
+        operations = {"fast": self.fast, "conv1d": partial(recurrent.conv1d, native), "sigmoid": native.sigmoid}
+        return {
+            "mx": (mx, SimpleNamespace(**vars(mx) | operations)),
+            "nn": (nn, SimpleNamespace(**vars(nn) | {"silu": native.silu})),
+            "swiglu": (swiglu, native.swiglu),
+            "precise_swiglu": (precise_swiglu, lambda _, gate, x: native.swiglu(gate, x)),
+            "normalize_qk": (normalize_qk, partial(recurrent.normalize_qk, native)),
+            "gated_delta_update": (gated_delta_update, recurrent.DeltaRule(native)),
         }
+
+    def _names(self) -> dict[str, Callable[[Any], Any]]:
+        return super()._names() | {name: partial(_in_place_of, *pair) for name, pair in self._kernels.items()}
 
     def _convert(self, network: nn.Module) -> None:
         """Repack each matrix and make everything else float32, one layer at a time to bound memory."""
@@ -77,8 +89,6 @@ class CPUBackend(Backend):
             else:
                 if type(layer) in QUANTIZED:
                     slow.add(f"{layer.bits}-bit {layer.mode} layers (use 4- or 8-bit affine weights)")
-                elif "SwitchLinear" in type(layer).__name__:
-                    slow.add("mixture-of-experts layers")
                 _widen(layer)
         _widen(network)
         if slow:
@@ -97,6 +107,11 @@ class CPUBackend(Backend):
 
     def score_bytes(self, shape: PrefillShape) -> int:
         return 0
+
+
+def _in_place_of(usual: Any, ours: Any, found: Any) -> Any:
+    """A family may use the same name for something of its own."""
+    return ours if found is usual else found
 
 
 def _widen(module: nn.Module) -> None:

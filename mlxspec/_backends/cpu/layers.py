@@ -1,4 +1,4 @@
-"""Linear and embedding layers on weights repacked for the matmul kernel (layout: csrc/matmul.h)."""
+"""Linear, embedding and expert layers on weights repacked for the matmul kernel (layout: csrc/matmul.h)."""
 
 from functools import cache, partial
 from types import ModuleType
@@ -6,9 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-DENSE = (nn.Linear, nn.Embedding)
-QUANTIZED = (nn.QuantizedLinear, nn.QuantizedEmbedding)
+DENSE = (nn.Linear, nn.Embedding, SwitchLinear)
+QUANTIZED = (nn.QuantizedLinear, nn.QuantizedEmbedding, QuantizedSwitchLinear)
 REALS = (mx.float32, mx.float16, mx.bfloat16)  # in the order of the kernels' `Real`
 MAX_GROUP = 64
 
@@ -19,7 +20,7 @@ def packable(layer: nn.Module) -> bool:
     if type(layer) not in DENSE or layer.weight.dtype not in REALS:
         return False
     # The narrowest gain nothing, and Gemma 3n rewrites its own as it runs.
-    return layer.weight.shape[1] % 2 == 0 and layer.weight.shape[1] >= 16
+    return layer.weight.shape[-1] % 2 == 0 and layer.weight.shape[-1] >= 16
 
 
 def _unpack(native: ModuleType, panels: mx.array, layout: Any, rows: int) -> mx.array:
@@ -29,26 +30,34 @@ def _unpack(native: ModuleType, panels: mx.array, layout: Any, rows: int) -> mx.
     return matrix
 
 
+def _interleaved(native: ModuleType, layer: nn.Module) -> tuple[mx.array, tuple[int, int, int, int]]:
+    """Return a layer's panels, and what their `Layout` takes besides the height. Each expert starts a new panel."""
+    *stacked, rows, width = layer.weight.shape
+    if type(layer) in QUANTIZED:
+        bits = layer.bits
+        group = min(layer.group_size, MAX_GROUP)
+        real = layer.scales.dtype
+        width = width * 32 // bits
+        affine = mx.stack([layer.scales, layer.biases.astype(real)], axis=-1).view(mx.uint32)
+        affine = mx.repeat(affine, layer.group_size // group, axis=-2)
+        records = mx.concatenate([mx.unflatten(layer.weight, -1, (width // group, -1)), affine], axis=-1).flatten(-2)
+    else:
+        bits = group = 0
+        real = layer.weight.dtype
+        records = layer.weight.view(mx.uint32)
+    if stacked and rows % native.PANEL:
+        records = mx.pad(records, [(0, 0), (0, -rows % native.PANEL), (0, 0)])
+    return native.interleave(records.flatten(0, -2)), (width, bits, group, REALS.index(real))
+
+
 class Packed(nn.Module):
     """A weight matrix as interleaved records."""
 
     def __init__(self, native: ModuleType, layer: nn.Module) -> None:
         super().__init__()
-        rows, width = layer.weight.shape
-        if type(layer) in QUANTIZED:
-            self.bits = layer.bits
-            self.group = min(layer.group_size, MAX_GROUP)
-            self.real = layer.scales.dtype
-            width = width * 32 // layer.bits
-            affine = mx.stack([layer.scales, layer.biases.astype(self.real)], axis=-1).view(mx.uint32)
-            affine = mx.repeat(affine, layer.group_size // self.group, axis=1)
-            records = mx.concatenate([layer.weight.reshape(rows, width // self.group, -1), affine], axis=-1)
-        else:
-            self.bits = self.group = 0
-            self.real = layer.weight.dtype
-            records = layer.weight.view(mx.uint32)
-        self.panels = native.interleave(records.reshape(rows, -1))
-        self.layout = native.Layout(rows, width, self.bits, self.group, REALS.index(self.real))
+        rows = layer.weight.shape[0]
+        self.panels, form = _interleaved(native, layer)
+        self.layout = native.Layout(rows, *form)
         self.height = rows
         self.matmul = native.matmul
         self.lookup = native.lookup
@@ -76,6 +85,24 @@ class PackedEmbedding(Packed):
     __call__ = Packed.rows
 
 
-def pack(native: ModuleType, layer: nn.Module) -> Packed:
+class PackedSwitchLinear(nn.Module):
+    """One matrix for each expert, as interleaved records."""
+
+    def __init__(self, native: ModuleType, layer: nn.Module) -> None:
+        super().__init__()
+        self.panels, form = _interleaved(native, layer)
+        self.layout = native.Layout(layer.output_dims, *form)
+        self.matmul = native.expert_matmul
+        if "bias" in layer:
+            self.bias = layer.bias.astype(mx.float32)
+
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        y = self.matmul(x, indices, self["panels"], self.layout)
+        return y + self["bias"][indices][..., None, :] if "bias" in self else y
+
+
+def pack(native: ModuleType, layer: nn.Module) -> nn.Module:
+    if isinstance(layer, SwitchLinear | QuantizedSwitchLinear):
+        return PackedSwitchLinear(native, layer)
     embeds = isinstance(layer, nn.Embedding | nn.QuantizedEmbedding)
     return (PackedEmbedding if embeds else PackedLinear)(native, layer)

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "block_op.h"
+#include "hybrid_ops.h"
 
 namespace nb = nanobind;
 using namespace mlxspec;
@@ -182,6 +183,7 @@ NB_MODULE(mlxspec_kernels, m) {
   m.def("use_threads", [](int threads) { Pool::shared().grow(threads); });
   m.def("busy_seconds", [] { return busy_seconds.load(); });
   bind_training(m);
+  bind_hybrid(m);
   m.def("interleave", interleave_op);
   m.def("lookup", lookup_op);
   m.def("matmul", matmul_op);
