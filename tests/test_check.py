@@ -1,6 +1,7 @@
 """`mlxspec check`, on a model whose head is known to work, and with each fault planted in it."""
 
 import json
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -11,7 +12,7 @@ from tiny import block_heads, heads, language
 
 from mlxspec._check import alignment
 from mlxspec._heads.mtp_norms import MEANS_KEY, means
-from mlxspec._train import fit, students
+from mlxspec._train import students, trainer
 
 PROMPTS = [word for start in (b"ab", b"hc") for word in ("-p", bytes(language.text(*start, 6)).decode())]
 NORM = "model.language_model.norm.weight"
@@ -106,12 +107,13 @@ def test_a_norm_shift_is_named_even_where_loading_cannot_see_it(checked, cli, tm
 def test_a_head_trained_one_position_off_is_named(checked, cli, speaker, ticking, tmp_path, monkeypatch):
     states = students.MTPStudent.states
 
-    def late(self, hidden, embedded):
-        return states(self, mx.concatenate([hidden[:, :1], hidden[:, :-1]], axis=1), embedded)
+    def late(self, batch, depth, step):
+        hidden = mx.concatenate([batch.hidden[:, :1], batch.hidden[:, :-1]], axis=1)
+        return states(self, replace(batch, hidden=hidden), depth, step)
 
     monkeypatch.setattr(students.MTPStudent, "states", late)
-    monkeypatch.setattr(fit, "RATE", 0.02)
-    monkeypatch.setattr(fit, "SHALLOW_SHARE", 2)
+    monkeypatch.setattr(trainer, "RATE", 0.02)
+    monkeypatch.setattr(trainer, "SHALLOW_SHARE", 2)
     monkeypatch.setattr("mlxspec._train.train.ANSWERING", 0.1)
     assert cli(*speaker, "--minutes", 4).status == 0
     failed, _ = checked("--model", speaker[2], "-md", tmp_path / "head", *PROMPTS)

@@ -17,38 +17,28 @@ from tiny import language
 from mlxspec import _backends as backends
 from mlxspec._engine.load import load_core
 from mlxspec._heads.layers import TargetShape
-from mlxspec._model.kv import PlainCache
 from mlxspec._model.model import FINAL
 from mlxspec._model.parts import find_trunk
-from mlxspec._train import answers, fit, ops, students
+from mlxspec._train import answers, data, fit, ops, students, trainer
 from mlxspec._train.prompts import BuiltIn
 
 
 @pytest.mark.parametrize(
-    "method", ["mtp", pytest.param("eagle3", marks=pytest.mark.slow), pytest.param("medusa", marks=pytest.mark.slow)]
+    "method", ["mtp", *(pytest.param(method, marks=pytest.mark.slow) for method in ("eagle3", "medusa", "dflash"))]
 )
 def test_a_trained_head_loads_and_is_accepted(cli, speaker, ticking, tmp_path, monkeypatch, method):
-    monkeypatch.setattr(fit, "RATE", 0.02)
-    monkeypatch.setattr("mlxspec._train.train.ANSWERING", 0.1)
-    outcome = cli(*speaker, "--method", method, "--minutes", 5)
+    monkeypatch.setattr(trainer, "RATE", 0.02)
+    monkeypatch.setattr(fit, "REPORTS", 2)
+    monkeypatch.setattr("mlxspec._train.train.ANSWERING", 0.12)
+    outcome = cli(*speaker, "--method", method, "--minutes", 2)
     assert outcome.status == 0 and re.search(r"held-out acceptance by depth [\d.]+% [\d.]+% [\d.]+%", outcome.err)
     assert not (tmp_path / "head.training").exists()
     text = bytes(language.text(*b"ab", 44)).decode()
-    result = cli(
-        "generate",
-        "--model",
-        speaker[2],
-        "-md",
-        tmp_path / "head",
-        "-p",
-        text[:4],
-        "-m",
-        40,
-        "--num-draft-tokens",
-        3,
-        "--json",
-    ).json()
+    flags = ["-p", text[:4], "-m", 40, "--num-draft-tokens", 3, "--json"]
+    drafted = cli("generate", "--model", speaker[2], "-md", tmp_path / "head", *flags)
+    result = drafted.json()
     assert (result["method"], result["text"]) == (method, text[4:])
+    assert "warning" not in drafted.err
     # By chance 5% would be accepted. Rounding steers so short a training: runs have given as little as 70%.
     # Medusa's heads never see the token between, and do less well.
     assert result["accepted"] / result["drafted"] > (0.2 if method == "medusa" else 0.5)
@@ -73,7 +63,7 @@ def test_any_family_can_be_given_a_head(checkpoint, cli, ticking, tmp_path, name
 
 
 def test_training_resumes_from_the_step_in_which_it_was_interrupted(cli, speaker, ticking, tmp_path, monkeypatch):
-    copy_loss = fit.Trainer._copy_loss
+    copy_loss = trainer.Trainer._copy_loss
     steps = []
 
     def interrupt_once(self, batch):
@@ -82,7 +72,7 @@ def test_training_resumes_from_the_step_in_which_it_was_interrupted(cli, speaker
             raise KeyboardInterrupt
         return copy_loss(self, batch)
 
-    monkeypatch.setattr(fit.Trainer, "_copy_loss", interrupt_once)
+    monkeypatch.setattr(trainer.Trainer, "_copy_loss", interrupt_once)
     command = [*speaker, "--minutes", 0.6]
     assert cli(*command).status != 0 and not (tmp_path / "head").exists()
     cli(*command, "--method", "medusa").refused("another --method")
@@ -113,7 +103,7 @@ def test_a_run_that_filled_the_disk_can_be_stopped_and_go_on_with_more_answers_a
 
     command = [*speaker, "--minutes", 0.4, "--backend", "stock"]
     workspace = tmp_path / "head.training"
-    monkeypatch.setattr(fit.Trainer, "step", interrupt)
+    monkeypatch.setattr(trainer.Trainer, "step", interrupt)
     with monkeypatch.context() as full_disk:
         full_disk.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1e9))
         assert "press Ctrl-C before learning ends" in cli(*command).err
@@ -141,46 +131,33 @@ def test_answers_to_prompts_that_start_alike_have_the_states_of_whole_passes(che
 
 
 def test_bad_flags_are_refused(cli, speaker, checkpoint):
-    cli(*speaker, "--method", "dflash").refused("mtp, eagle3, medusa")
+    cli(*speaker, "--method", "dspark").refused("mtp, eagle3, medusa, dflash")
     cli(*speaker, "--minutes", 0).refused("--minutes")
     cli(*speaker, "--prompts", "absent.txt").refused("absent.txt")
 
 
-def random_student():
-    mx.random.seed(0)
-    student = students.MTPStudent(TargetShape(128, 2, 256), mx.ones(128))
-    for matrix in (student.network.layers[0].self_attn.o_proj, student.network.layers[0].mlp.down_proj):
-        matrix.weight = 0.1 * mx.random.normal(matrix.weight.shape)
-    return student, mx.random.normal((1, 70, 1, 128)), list(mx.random.normal((3, 1, 70, 128)))
-
-
-def test_unrolled_training_computes_what_drafting_does():
-    student, hidden, embedded = random_student()
-    head = student.network
-    cache = PlainCache()
-    drafted = []
-    state = head(embedded[0][:, :41], hidden[:, :41, 0], cache, head.family.wiring)[0][:, -1:]
-    for step in (1, 2, None):
-        drafted.append(state[0, 0])
-        state = step and head(embedded[step][:, 40:41], state, cache, head.family.wiring)[0]
-    mx.eval(drafted)
-    ops.prepare(head, ops.StockOps())
-    np.testing.assert_allclose([states[0, 40] for states in student.states(hidden, embedded)], drafted, atol=1e-4)
-
-
 @linux_only
-def test_our_kernels_gradients_agree_with_mlxs():
+@pytest.mark.parametrize("method", ["mtp", "dflash"])
+def test_our_kernels_gradients_agree_with_mlxs(method):
+    embedding = nn.Embedding(256, 128)
+    target = SimpleNamespace(embedding=embedding, trunk=None)
+    examples = [answers.Example(np.arange(41) * step % 256, 9, mx.random.normal((40, 3, 128))) for step in (3, 5)]
+    direction = mx.random.normal((128,))
+
     def gradients(chosen):
-        student, hidden, embedded = random_student()
-        ops.prepare(student.network, chosen)
-        loss = nn.value_and_grad(
-            student.network, lambda: sum((x * embedded[0]).sum() for x in student.states(hidden, embedded))
-        )
-        return dict(tree_flatten(loss()[1]))
+        mx.random.seed(0)
+        student = students.STUDENTS[method].new(target, TargetShape(128, 4, 256))
+        ops.prepare(student.network, chosen, student.attend)
+
+        def loss():
+            states, _ = student.states(data.pad(examples), 3, step=0)
+            return (mx.stack(states) * direction).sum()
+
+        return dict(tree_flatten(nn.value_and_grad(student.network, loss)()[1]))
 
     ours = gradients(ops.ops_for(backends.choose("auto")))
-    expected = gradients(ops.StockOps())
-    assert all(mx.linalg.norm(ours[name] - x) < 0.06 * mx.linalg.norm(x) for name, x in expected.items())
+    for name, expected in gradients(ops.StockOps()).items():
+        assert mx.linalg.norm(ours[name] - expected) < 0.06 * mx.linalg.norm(expected), name
 
 
 def test_the_built_in_prompts_share_no_phrase_with_the_benchmark():

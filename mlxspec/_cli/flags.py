@@ -90,7 +90,7 @@ def with_flags(*groups: list[inspect.Parameter]) -> Callable[[Callable[..., None
         def run(invocation: Context, **given: Any) -> None:
             settings = {parameter.name: given.pop(parameter.name) for parameter in shared}
             if "sampling" in settings:  # A flag's own default must not hide the model's, which a request can ask for.
-                untyped = [name for name in RECOMMENDED if not _is_typed(invocation, name)]
+                untyped = [name for name in RECOMMENDED if not is_typed(invocation, name)]
                 settings = {name: value for name, value in settings.items() if name not in untyped}
             if settings.get("chat_template_config") is not None:
                 settings["chat_template_config"] = _json(settings["chat_template_config"])
@@ -106,7 +106,7 @@ def with_flags(*groups: list[inspect.Parameter]) -> Callable[[Callable[..., None
     return decorate
 
 
-def _is_typed(invocation: Context, name: str) -> bool:
+def is_typed(invocation: Context, name: str) -> bool:
     source = invocation.get_parameter_source(name)
     return source is not None and source.name != "DEFAULT"
 

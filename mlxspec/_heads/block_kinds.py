@@ -22,7 +22,7 @@ IGNORED = frozenset(
     _name_or_path architectures attention_dropout auto_map bos_token_id chunk_size_feed_forward dtype eos_token_id
     id2label initializer_range is_encoder_decoder label2id max_window_layers output_attentions output_hidden_states
     pad_token_id pretraining_tp problem_type return_dict tie_word_embeddings torch_dtype transformers_version use_cache
-    use_sliding_window quantization quantization_config
+    use_sliding_window quantization quantization_config training
 
     dflash_config transformer_layer_config speculators_config speculators_model_type speculators_version
     target_hidden_size projector_type has_lm_head use_confidence_head use_aux_hidden_state hidden_activation

@@ -23,6 +23,26 @@ class Batch:
     hidden: mx.array  # [batch, rows, taps, width], float32
     loss_mask: np.ndarray  # [batch, rows], true where the position's state predicts a token of the answer
 
+    @property
+    def rows(self) -> int:
+        return self.loss_mask.shape[1]
+
+    @property
+    def first_scored(self) -> int:
+        """Before this position, every example is still in its prompt."""
+        return int(self.loss_mask.any(0).argmax())
+
+    def scored(self, ahead: int) -> np.ndarray:
+        """Is true where a position, and the one `ahead` of it, both predict tokens of the answer."""
+        return self.loss_mask & np.pad(self.loss_mask[:, ahead:], [(0, 0), (0, min(ahead, self.rows))])
+
+    def pairs(self, ahead: int) -> tuple[mx.array, np.ndarray, mx.array]:
+        """For each scored position, returns its states, the next token, and the final state `ahead` of it."""
+        example, position = np.nonzero(self.scored(ahead))
+        index = mx.array(example * self.rows + position)
+        hidden = self.hidden.flatten(0, 1)
+        return hidden[index], self.tokens[example, position + 1], hidden[index + ahead, -1]
+
 
 def pad(examples: list[Example]) -> Batch:
     rows = max(len(example.tokens) for example in examples) - 1

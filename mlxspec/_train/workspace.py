@@ -11,7 +11,7 @@ from .._checkpoint.files import read_json
 from .._errors import MlxspecError, log
 from .._files import acquire_lock, replacing
 
-VERSION = 1
+VERSION = 2  # Version 1 has no starting head, and other designs for EAGLE-3 and Medusa.
 
 
 class Workspace:
@@ -34,7 +34,7 @@ class Workspace:
 
     def _claim(self, path: Path, fresh: dict[str, Any]) -> dict[str, Any]:
         record = read_json(path) if path.exists() and self.batches() else fresh
-        if record.get("version") != VERSION:
+        if record.get("version") not in range(1, VERSION + 1):
             raise MlxspecError(f"{self.folder} is from a newer mlxspec. Upgrade, or choose another --output.")
         for key, value in fresh["recipe"].items():
             if record["recipe"].get(key) == value:

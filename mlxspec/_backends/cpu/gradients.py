@@ -32,12 +32,12 @@ class Gradients:
             native.swiglu, lambda gate, x, dy, _: (native.gate_gradient(gate, x, dy), native.swiglu(gate, dy))
         )
 
-    def rms_norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array:
+    def rms_norm(self, x: mx.array, weight: mx.array | None, eps: float) -> mx.array:
         native = self._native
         unit = _differentiable(
             lambda x: native.rms_norm(x, None, eps), lambda x, dy, _: native.norm_gradient(x, dy, eps)
         )
-        return unit(x) * weight
+        return unit(x) if weight is None else unit(x) * weight
 
     def rope(self, x: mx.array, dims: int, *, scale: float, **rest: Any) -> mx.array:
         def turn(x: mx.array, direction: int = 1) -> mx.array:
