@@ -186,3 +186,18 @@ def test_without_a_compiler_it_says_so_once_and_runs_on_stock_mlx(checkpoint, tm
     assert done.returncode == 0, done.stderr
     assert '"backend": "stock"' in done.stdout
     assert done.stderr.count("no C++ compiler") == 1
+
+
+@pytest.mark.parametrize("damage", ["none", "cut short", "zeroed", "emptied"])
+def test_a_damaged_library_is_compiled_again_before_it_is_loaded(tmp_path, monkeypatch, damage):
+    whole = Path(build.load().__file__)
+    data = whole.read_bytes()
+    half = len(data) // 2
+    stored = {"none": data, "cut short": data[:half], "zeroed": bytes(half) + data[half:], "emptied": b""}
+    (tmp_path / whole.name).write_bytes(stored[damage])
+    compiled = []
+    monkeypatch.setattr(build, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(build, "_compile", lambda library: compiled.append(shutil.copyfile(whole, library)))
+    monkeypatch.setattr(build, "_import", Path.read_bytes)
+    assert build.load.__wrapped__() == data
+    assert len(compiled) == (damage != "none")

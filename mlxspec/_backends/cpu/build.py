@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.util
-import os
 import platform
 import shutil
 import subprocess
@@ -20,6 +19,7 @@ from ..._machine import cache_folder
 
 SOURCES = Path(__file__).parent / "csrc"
 NAME = "mlxspec_kernels"
+DIGEST_BYTES = hashlib.sha256().digest_size
 NATIVE = "-mcpu=native" if platform.machine() == "aarch64" else "-march=native"
 # Contraction would let the compiler round a row differently in different tile shapes.
 FLAGS = ("-std=c++20", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread")
@@ -33,15 +33,17 @@ class BuildError(Exception):
 def load() -> ModuleType:
     library = cache_folder() / f"kernels-{_fingerprint()}.so"
     try:
-        if not library.exists():
+        if not _is_whole(library):
             _compile(library)
-        try:
-            return _import(library)
-        except ImportError:  # The cached file is damaged.
-            _compile(library)
-            return _import(library)
+        return _import(library)
     except (OSError, ImportError) as error:
         raise BuildError(f"{error}; point XDG_CACHE_HOME at a folder that can hold programs") from error
+
+
+def _is_whole(library: Path) -> bool:
+    """The file ends with its own digest, because loading a damaged one can kill the process with a bus error."""
+    data = library.read_bytes() if library.exists() else b""
+    return hashlib.sha256(data[:-DIGEST_BYTES]).digest() == data[-DIGEST_BYTES:]
 
 
 def _import(library: Path) -> ModuleType:
@@ -90,8 +92,11 @@ def _compile(library: Path) -> None:
         }
         _run([[*command, "-c", str(source), "-o", output] for output, source in sources.items()])
         # No run path is recorded: mlx.core has loaded libmlx by then, whichever environment it is in.
-        _run([[*command, "-shared", *sources, f"-L{mlx / 'lib'}", "-lmlx", "-o", f"{scratch}/out.so"]])
-        os.replace(f"{scratch}/out.so", library)
+        linked = Path(scratch, "out.so")
+        _run([[*command, "-shared", *sources, f"-L{mlx / 'lib'}", "-lmlx", "-o", str(linked)]])
+        data = linked.read_bytes()
+        linked.write_bytes(data + hashlib.sha256(data).digest())
+        linked.replace(library)
 
 
 def _run(commands: list[list[str]]) -> None:
