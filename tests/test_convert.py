@@ -357,7 +357,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inh
 import sys, time
 from mlxspec._cli import app
 from mlxspec._heads import mtp_files
-mtp_files.save = lambda *_: (print("writing", flush=True), time.sleep(60))
+mtp_files.save = lambda path, *_: (path.write_bytes(b"half"), print("writing", flush=True), time.sleep(60))
 app.main()
 """
 
@@ -378,6 +378,24 @@ def test_an_interrupted_conversion_leaves_nothing_half_written(checkpoint, cli, 
     assert os.listdir(tmp_path) == ([".out.partial"] if number == signal.SIGKILL else [])
     assert cli(*command).status == 0 and os.listdir(tmp_path) == ["out"]
     assert plain(tmp_path / "out", PROMPT)[0] == plain(source, PROMPT)[0]
+
+
+def test_add_head_killed_while_it_writes_leaves_a_model_that_loads_and_can_be_run_again(checkpoint, cli, tmp_path):
+    folder = tmp_path / "converted"
+    assert cli("convert", "--hf-path", checkpoint("qwen3_5"), "--mlx-path", folder).status == 0
+    (folder / "mtp.safetensors").unlink()
+    before = set(os.listdir(folder))
+    command = ["add-head", "--model", folder, "--hf-path", checkpoint("qwen3_5")]
+    with subprocess.Popen([sys.executable, "-c", STALLED, *command], stdout=subprocess.PIPE) as job:
+        assert job.stdout.readline() == b"writing\n"
+        job.kill()
+    assert [path.read_bytes() for path in folder.rglob("mtp.safetensors")] == [b"half"]
+
+    outcome = cli("generate", "--model", folder, "-m", 1, "--backend", "stock")
+    assert outcome.status == 0 and "has no MTP head" in outcome.err
+    assert cli(*command).status == 0
+    assert set(os.listdir(folder)) == before | {"mtp.safetensors"}
+    assert_drafts_match(mlxspec.load(folder, backend="stock"), reference("qwen3_5"))
 
 
 def test_a_newer_format_is_refused(checkpoint, cli, tmp_path):
