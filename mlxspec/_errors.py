@@ -10,6 +10,10 @@ log = logging.getLogger("mlxspec")
 class MlxspecError(ValueError):
     """Bad input. The message names the cause and the remedy."""
 
+    def spelled(self, spell: Callable[[str], str]) -> str:
+        """Return the message with each option named as its reader typed it: as a flag, say, or a JSON field."""
+        return str(self)
+
 
 class OptionError(MlxspecError):
     """A setting has a value that cannot be used. The message names it as a keyword, unless it is spelled otherwise."""
@@ -22,7 +26,6 @@ class OptionError(MlxspecError):
         self.other = other
 
     def spelled(self, spell: Callable[[str], str]) -> str:
-        """Return the message with each option named as its reader typed it: as a flag, say, or a JSON field."""
         reason = self.reason.replace("{}", spell(self.other)) if self.other else self.reason
         return f"{spell(self.option)} {reason}"
 
@@ -49,6 +52,10 @@ class WrongTargetError(MlxspecError):
 
 class NormShiftError(MlxspecError):
     """A draft head's norm weights are off by 1."""
+
+
+def as_flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
 
 
 @contextmanager

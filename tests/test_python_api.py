@@ -90,6 +90,17 @@ def test_an_error_names_the_keyword_in_python_and_the_flag_in_the_terminal(engin
         cli("generate", flag, value[0] if name == "stop" else value).refused(f"{flag} should")
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("backend", "cuda"), ("adapter_path", "absent"), ("method", "draft-model")]
+)
+def test_an_error_at_load_names_the_keyword_and_no_flag(checkpoint, cli, name, value):
+    with pytest.raises(mlxspec.MlxspecError, match=f"^{name} ") as refusal:
+        mlxspec.load(checkpoint("llama"), **{name: value})
+    assert " --" not in str(refusal.value)
+    flag = "--" + name.replace("_", "-")
+    cli("generate", "--model", checkpoint("llama"), flag, value).refused(f"error: {flag} ")
+
+
 def test_a_cache_setting_that_cannot_work_is_refused_at_load(checkpoint):
     with pytest.raises(mlxspec.MlxspecError, match=r"kv.bits"):
         mlxspec.load(checkpoint("mamba"), kv_bits=8)

@@ -5,7 +5,7 @@ from functools import cache
 
 import mlx.core as mx
 
-from .._errors import MlxspecError, log
+from .._errors import OptionError, log
 from .base import Backend
 from .metal import MetalBackend
 
@@ -14,7 +14,7 @@ BACKENDS = ("auto", "stock")
 
 def require_known(name: str) -> None:
     if name not in BACKENDS:
-        raise MlxspecError(f"--backend must be one of {', '.join(BACKENDS)}, not {name!r}.")
+        raise OptionError("backend", f"should be one of {', '.join(BACKENDS)}, not {name!r}.")
 
 
 @cache

@@ -16,7 +16,7 @@ from .._drafters.pairing import lost_head
 from .._engine.conversation import generate
 from .._engine.core import EngineCore
 from .._engine.load import load_core, with_drafter
-from .._errors import MlxspecError, NormShiftError, TokenizerMismatchError, WrongTargetError
+from .._errors import MlxspecError, NormShiftError, TokenizerMismatchError, WrongTargetError, as_flag
 from .._prompt_sets.entry import Entry
 from . import alignment, faults, row_costs, target
 from .findings import Finding, same_output
@@ -48,7 +48,7 @@ def check(settings: dict[str, Any], given: list[str]) -> Iterator[Finding]:
     try:
         core = with_drafter(core, draft_model, draft_config)
     except MlxspecError as error:
-        yield Finding(REFUSALS.get(type(error), "drafter"), "FAILED", str(error))
+        yield Finding(REFUSALS.get(type(error), "drafter"), "FAILED", error.spelled(as_flag))
         return
     if not (drafters := core.active_methods(core.defaults)):
         raise MlxspecError("--method none leaves nothing to check. Leave it out.")

@@ -13,7 +13,7 @@ import mlx.nn as nn
 from mlx_lm import utils
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from .._errors import MlxspecError, brief
+from .._errors import MlxspecError, OptionError, brief
 from .._model.config import Config, text_config
 from .._views import view
 from . import catalogue, files, layout
@@ -52,7 +52,9 @@ def require_supported(config: Config, name: str, trust_remote_code: bool) -> Non
     kind = config.get("model_type")
     if config.get("model_file") is not None:
         if not trust_remote_code:
-            raise MlxspecError(f"{name} needs to run its own code. If you trust it, pass --trust-remote-code.")
+            raise OptionError(
+                "trust_remote_code", f"is needed, since {name} runs its own code. Give it if you trust that."
+            )
     elif not isinstance(kind, str):
         raise MlxspecError(f"The config.json of {name} has no model_type. Restore the original file.")
     else:
@@ -145,9 +147,9 @@ def open_folder(
         try:
             network = utils.load_adapters(network, str(adapter_path))
         except Exception as error:
-            raise MlxspecError(
-                f"Cannot apply the adapter {adapter_path}: {brief(error)}. --adapter-path takes a folder that "
-                "mlx_lm.lora wrote for this model."
+            raise OptionError(
+                "adapter_path",
+                f"{adapter_path} cannot be applied: {brief(error)}. Give what mlx_lm.lora wrote for this model.",
             ) from error
     # Even a fresh network needs a view, because all of mlx-lm's expert layers share one activation object.
     return LanguageModel(name, folder, config, view(network), open_tokenizer(folder, name, config, trust_remote_code))

@@ -6,7 +6,7 @@ from typing import Any
 from mlx_lm import utils
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from .._errors import MlxspecError, brief, log
+from .._errors import MlxspecError, OptionError, brief, log
 from .._model.config import Config, text_config
 from . import files
 
@@ -58,5 +58,6 @@ def open_tokenizer(folder: Path, name: str, config: Config, trust_remote_code: b
         return utils.load_tokenizer(folder, settings, eos_tokens)
     except Exception as error:
         if "trust_remote_code" in str(error):
-            remedy = "It needs to run its own code: if you trust it, pass --trust-remote-code"
+            reason = f"is needed, since the tokenizer of {name} runs its own code. Give it if you trust that."
+            raise OptionError("trust_remote_code", reason) from error
         raise MlxspecError(f"Cannot load the tokenizer of {name}: {brief(error, 160)}. {remedy}.") from error

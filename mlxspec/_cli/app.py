@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from .._errors import MlxspecError, OptionError, brief, log
+from .._errors import MlxspecError, as_flag, brief, log
 from . import bench, cache, chat, check, convert, flags, generate, launch, plan, serve, terminal, train
 
 app = typer.Typer(
@@ -54,10 +54,8 @@ def run(arguments: list[str]) -> None:
     log.setLevel(logging.INFO)
     try:
         app(flags.spread_lists(arguments), prog_name="mlxspec")
-    except OptionError as error:
-        sys.exit(_failed(error.spelled(flags.spell)))
     except MlxspecError as error:
-        sys.exit(_failed(str(error)))
+        sys.exit(_failed(error.spelled(as_flag)))
     except OSError as error:
         sys.exit(_failed(f"{brief(error)}. Check the path, its permissions and the free disk space."))
     except (MemoryError, RuntimeError) as error:

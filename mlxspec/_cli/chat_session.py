@@ -11,7 +11,7 @@ from .._chat.events import Reasoning, Text
 from .._chat.parser import OutputParser
 from .._engine.conversation import Conversation
 from .._engine.core import EngineCore
-from .._errors import MlxspecError
+from .._errors import MlxspecError, as_flag
 from .._text.reply import Chunk, Result
 from . import terminal
 from .chat_input import is_interactive, keys_held, read_turns
@@ -86,7 +86,7 @@ class ChatSession:
                 try:
                     self.answer(turn)
                 except MlxspecError as error:
-                    terminal.say(f"{error} (/clear starts over.)", "error", "red")
+                    terminal.say(f"{error.spelled(as_flag)} (/clear starts over.)", "error", "red")
             if turn and is_interactive():
                 print()
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Context, Option
 
-from .._errors import MlxspecError
+from .._errors import MlxspecError, as_flag
 from .._options import RECOMMENDED, Options
 
 DEFAULT_MODEL = "mlx-community/Llama-3.2-3B-Instruct-4bit"  # It is mlx-lm's default too.
@@ -25,12 +25,8 @@ TYPED_AS: dict[str, Any] = {
 }
 
 
-def spell(option: str) -> str:
-    return "--" + option.replace("_", "-")
-
-
 def _flag(panel: str, name: str, kind: Any, default: Any, text: str | None, *aliases: str) -> inspect.Parameter:
-    annotation = Annotated[kind, Option(spell(name), *aliases, help=text, rich_help_panel=panel)]
+    annotation = Annotated[kind, Option(as_flag(name), *aliases, help=text, rich_help_panel=panel)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 

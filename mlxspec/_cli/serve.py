@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from typer import Option
 
-from .._errors import MlxspecError, log
+from .._errors import MlxspecError, as_flag, log
 from .._text.decoding import decode
 from . import flags, mlx_lm_flags
 
@@ -45,7 +45,7 @@ def _mention_sampling(core: "EngineCore") -> None:
             raise
         return
     if core.defaults.sampling == "greedy" and not core.defaults.temp and recommended.get("temp"):
-        settings = " ".join(f"{flags.spell(name)} {value}" for name, value in recommended.items())
+        settings = " ".join(f"{as_flag(name)} {value}" for name, value in recommended.items())
         log.info(
             f"Requests without a temperature are greedy, and this model recommends {settings}. "
             "Pass --sampling model to follow it."

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._checkpoint import catalogue
 from .._checkpoint.language_model import LanguageModel
-from .._errors import MlxspecError, log
+from .._errors import MlxspecError, OptionError, log
 from .._heads import mtp_files
 from .._options import METHODS
 from .loading import Candidate, DraftConfig, head_candidate, open_drafter
@@ -30,9 +30,11 @@ def _choose(target: LanguageModel, draft_model: Any, draft_config: DraftConfig) 
     if draft_model is not None:
         given = open_drafter(draft_model, target, draft_config)
         if method not in ("auto", given.name):
-            raise MlxspecError(
-                f"--method {method} does not fit --draft-model, which is a drafter of kind {given.name}. "
-                "Leave out --method, or give another drafter."
+            raise OptionError(
+                "method",
+                f"{method} does not fit {{}}, which is a drafter of kind {given.name}. "
+                "Leave out the method, or give another drafter.",
+                "draft_model",
             )
         return [given]
     folder = target.folder if method in ("auto", "mtp") else None
@@ -48,8 +50,8 @@ def _choose(target: LanguageModel, draft_model: Any, draft_config: DraftConfig) 
     if method == "mtp":
         advice = _known_drafter(target, ("mtp",)) or "`mlxspec train` makes one."
         raise MlxspecError(lost_head(target) or f"{target.name} has no MTP head. {advice}")
-    advice = _known_drafter(target, (method,)) or "Give one, or leave out --method."
-    raise MlxspecError(f"--method {method} needs --draft-model. {advice}")
+    advice = _known_drafter(target, (method,)) or "Give one, or leave out the method."
+    raise OptionError("method", f"{method} needs {{}}. {advice}", "draft_model")
 
 
 def lost_head(target: LanguageModel) -> str | None:
