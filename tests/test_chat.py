@@ -12,7 +12,9 @@ from tiny.agent import write_agent
 
 import mlxspec
 from mlxspec._cli import terminal
+from mlxspec._cli.chat import answer_once
 from mlxspec._engine.conversation import Conversation
+from mlxspec._engine.load import load_core
 
 REASONED = "I should look.</think>\n\nChecking."
 
@@ -92,6 +94,15 @@ def test_a_message_that_does_not_fit_is_dropped_and_the_chat_goes_on(checkpoint,
     outcome = piped(b"x" * 99 + b"\nshort\n", "--model", checkpoint("llama"), "-m", 1, "--max-context", 64)
     assert outcome.status == 0 and "/clear starts over" in outcome.err
     assert asked[-1] == [{"role": "user", "content": "short"}]
+
+
+def test_one_answer_is_rendered_only_on_a_terminal(thinker, capsys, monkeypatch):
+    core = load_core(thinker, max_tokens=3)
+    answer_once(core, "a")
+    assert capsys.readouterr().out == REASONED + "\n"
+    monkeypatch.setattr(terminal, "can_redraw", lambda: True)
+    answer_once(core, "a")
+    assert capsys.readouterr().out.split() == ["I", "should", "look.", "Checking."]
 
 
 def test_three_lines_pasted_into_a_terminal_are_one_message(thinker, tmp_path):

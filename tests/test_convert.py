@@ -362,7 +362,9 @@ app.main()
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGTERM, signal.SIGKILL]
+)
 def test_an_interrupted_conversion_leaves_nothing_half_written(checkpoint, cli, tmp_path, number):
     source = checkpoint("qwen3_5")
     before = digest(source)

@@ -100,7 +100,7 @@ class ChatSession:
         if reply.result is None:
             _tell("Stopped.")
         elif terminal.can_redraw():
-            _tell(terminal.reply_figures(reply.result))
+            _tell(terminal.reply_figures(reply.result, with_acceptance=False))
         else:
             terminal.summarise(reply.result)
 
@@ -166,7 +166,7 @@ class ChatSession:
 
 
 def _tell(text: str) -> None:
-    terminal.errors.print(text, style="dim")
+    terminal.errors.print(text, style="dim", soft_wrap=not terminal.errors.is_terminal)
 
 
 @contextmanager

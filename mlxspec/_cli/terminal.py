@@ -89,20 +89,23 @@ def show(chunk: Chunk, colour: bool) -> None:
     sys.stdout.flush()
 
 
-def reply_figures(result: Result) -> str:
+def reply_figures(result: Result, with_acceptance: bool = True) -> str:
     parts = [f"{len(result.tokens)} tokens, {result.generation_tps:.1f} tokens/s"]
     if result.rounds:
         parts.append(f"{max(len(result.tokens) - 1, 0) / result.rounds:.2f} tokens/round")
-    if result.method == "none":
-        parts.append("no drafting")
-    elif not result.drafted:
-        parts.append(f"{result.method} drafted nothing")
-    else:
-        rate = result.accepted / result.drafted
-        parts.append(f"{result.method} acceptance {rate:.0%} ({result.accepted} of {result.drafted})")
+    if with_acceptance:
+        parts.append(_acceptance(result))
     if result.finish_reason == "length":
         parts.append("cut at the length limit")
     return ", ".join(parts)
+
+
+def _acceptance(result: Result) -> str:
+    if result.method == "none":
+        return "no drafting"
+    if not result.drafted:
+        return f"{result.method} drafted nothing"
+    return f"{result.method} acceptance {result.accepted / result.drafted:.0%} ({result.accepted} of {result.drafted})"
 
 
 def summarise(result: Result) -> None:

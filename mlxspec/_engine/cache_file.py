@@ -121,7 +121,8 @@ def _leaves(caches: list[Any]) -> Iterator[Any]:
 def _snapshot(layer: Any) -> Snapshot:
     """One of mlx-lm's layer caches, with its arrays named as ours are."""
     if isinstance(layer, stock.ArraysCache):
-        return Snapshot(0, state={str(index): slot for index, slot in enumerate(layer.cache) if slot is not None})
+        slots: list[Any] = layer.cache
+        return Snapshot(0, state={str(index): slot for index, slot in enumerate(slots) if slot is not None})
     if type(layer) not in (stock.KVCache, stock.QuantizedKVCache, stock.RotatingKVCache, stock.ChunkedKVCache):
         raise MlxspecError(f"mlxspec cannot read a stored {type(layer).__name__}. Give the whole text as --prompt.")
     length = layer.offset
