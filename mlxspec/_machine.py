@@ -35,6 +35,11 @@ def memory() -> int:
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup("memory.max")])
 
 
+def memory_in_words(nbytes: int) -> str:
+    """Every size is given in GB. A machine's memory is sold in GiB, so that figure follows."""
+    return f"{nbytes / 1e9:.1f} GB ({nbytes / 2**30:.0f} GiB)"
+
+
 def gpu_memory() -> int | None:
     """Bytes that macOS lets the GPU keep resident, or None off Metal."""
     size = mx.device_info().get("max_recommended_working_set_size")
@@ -71,7 +76,7 @@ def describe() -> dict[str, Any]:
 
 def in_words(machine: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {machine[name]}" for name in ("mlxspec", "mlx", "mlx-lm", "python"))
-    return "{chip}, {cores} cores, {memory_gb} GB, {system}, on the {device}. ".format(**machine) + versions
+    return "{chip}, {cores} cores, {memory_gb} GiB, {system}, on the {device}. ".format(**machine) + versions
 
 
 class _Wiring:

@@ -5,13 +5,15 @@ import json
 import re
 import threading
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import unquote
 
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
+
+from mlxspec._machine import cache_folder
 
 API = re.compile(r"/api/models/([^/]+/[^/?]+)(?:/(revision|tree)/([^/?]+))?")
 FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
@@ -35,11 +37,15 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.repos = {}  # This maps "owner/name" or "owner/name@revision" to a folder.
         self.sent = Counter()  # This counts each repository's bytes of weights.
+        self.file_bytes = 0  # This counts the bytes of all files.
+        self.requests = 0
         self.downloads = []  # This has the revision and the file of each GET.
         self.ranges = True
         self.status = None  # If it is set, every request gets this status.
         self.broken_files = {}  # These files get a status of their own.
-        self.faults = []  # Each GET of weights takes the first: a status, or "cut" to hang up halfway.
+        # Each GET of weights takes the first: a status, "cut" to hang up halfway, or "stall" to wait there.
+        self.faults = []
+        self.counting = threading.Lock()
 
     def commit(self, folder):
         """Any change to a folder is a new commit."""
@@ -67,6 +73,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server
+        hub.requests += 1
         if hub.status:
             return self.answer(hub.status, X_Error_Message="Invalid credentials in Authorization header")
         if api := API.match(self.path):
@@ -107,15 +114,30 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"ETag": f'"{etag(name, data)}"', "X_Repo_Commit": commit, "Content_Length": len(body)}
         is_weights = name.endswith(".safetensors")
         fault = hub.faults.pop(0) if is_weights and self.command == "GET" and hub.faults else None
-        if fault == "cut":
+        if fault in ("cut", "stall"):
             body = body[: (len(body) + 1) // 2]
         elif fault:
             return self.answer(fault)
         if self.command == "GET":
             hub.downloads.append((revision, name))
-            if is_weights:
-                hub.sent[repo] += len(body)
-        return self.answer(206 if span else 200, body, **headers)
+            with hub.counting:
+                hub.file_bytes += len(body)
+                if is_weights:
+                    hub.sent[repo] += len(body)
+        self.answer(206 if span else 200, body, **headers)
+        if fault == "stall":
+            with suppress(OSError):
+                self.rfile.read()  # This returns when the client has gone.
+        return None
+
+
+def hide_models(monkeypatch, folder):
+    """Moves the Hub's cache, our models and heads, and LM Studio's home under `folder`."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "hub-cache"))
+    for module in ("_heads.mtp_files", "_checkpoint.inventory"):
+        monkeypatch.setattr(f"mlxspec.{module}.cache_folder", lambda: folder / "our-cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache_folder().parent))  # The CPU kernels must not be compiled again.
+    monkeypatch.setenv("HOME", str(folder / "home"))
 
 
 @contextmanager
@@ -128,9 +150,8 @@ def serving(monkeypatch, folder):
         monkeypatch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
         )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "hub-cache"))
+        hide_models(monkeypatch, folder)
         monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=lambda seconds: None))  # Retries do not wait.
-        monkeypatch.setattr("mlxspec._heads.mtp_files.cache_folder", lambda: folder / "our-cache")
         try:
             yield server
         finally:

@@ -244,8 +244,9 @@ def test_an_interrupted_add_head_fetches_only_the_rest(hub, lost, cli):
     done, total = fetched
     hub.sent.clear()
     config = json.loads((lost / "config.json").read_text())
-    assert remote.tensor_bytes("maker/original", fetched_tensors(config)) == total
+    announced = remote.download_bytes("maker/original", fetched_tensors(config))
     headers = hub.sent.pop("maker/original")
+    assert announced == total + 2 * headers
     assert cli("add-head", "--model", lost, "--hf-path", "maker/original").status == 0
     assert done < total and hub.sent["maker/original"] == headers + total - done
     assert_has_its_head(lost)
@@ -276,7 +277,8 @@ def test_a_known_drafter_is_named_but_not_downloaded(hub, checkpoint, cli):
 
 def test_the_catalogue_covers_each_family_with_sources():
     entries = catalogue.entries()
-    assert {"Qwen", "Gemma", "Llama", "DeepSeek", "GLM", "SmolLM"} <= {entry["family"].rstrip("2") for entry in entries}
+    drafted = {re.match("[a-z]+", catalogue.short_name(entry))[0] for entry in entries if entry["drafters"]}
+    assert {"qwen", "gemma", "llama", "deepseek", "glm", "smollm"} <= drafted
     assert all(drafter["source"] for entry in entries for drafter in entry["drafters"])
     assert all(catalogue.by_name(f"mlx-community/{e['id'].split('/')[1]}-8bit") is e for e in entries)
     assert catalogue.by_name("someone/Qwen3.6-27B-uncensored") is None

@@ -7,10 +7,14 @@ import tomllib
 from functools import cache
 from pathlib import Path
 
+import mlx.core as mx
+import mlx_lm
 import pytest
 import tiny
+from hub_stand_in import hide_models
 from support import linux_only, peak_gb
 
+from mlxspec import _machine
 from mlxspec._checkpoint import catalogue, hub
 from mlxspec._plan import chips, dispatch
 from mlxspec._plan.plan import plan
@@ -21,10 +25,10 @@ HEADLINE_MODELS = sorted(tomllib.loads((catalogue.FOLDER / "shapes.toml").read_t
 
 
 @pytest.fixture(autouse=True)
-def offline(monkeypatch):
+def offline(monkeypatch, tmp_path):
     """Nothing is downloaded, and no drafter is found in the user's cache."""
     monkeypatch.setattr(hub, "download", lambda *_, **__: pytest.fail("it asked the Hub"))
-    monkeypatch.setattr("mlxspec._plan.drafters.try_to_load_from_cache", lambda *_: None)
+    hide_models(monkeypatch, tmp_path)
 
 
 @cache
@@ -168,6 +172,50 @@ def test_what_does_not_fit_is_said(cli):
     out = cli("plan", "--model", "mlx-community/Qwen3.6-27B-8bit", "--chip", "M3", "--memory", 24).out
     assert "too much" in out and "Nothing fits" in out and "wired_limit_mb" in out
     assert "mlxspec chat" not in out
+
+
+def test_the_figures_on_the_page_agree_and_the_columns_are_named(cli, checkpoint, monkeypatch):
+    out = cli("plan", "--model", "qwen3.6-27b", "--chip", "M4", "--memory", 24).out
+    room = float(re.search(r"M4 with 25.8 GB \(24 GiB\), of which a model can have ([\d.]+) GB", out)[1])
+    rows = re.findall(r"^\d+ +[\d.]+ GB +([\d.]+) GB( \(too much\))?", out, re.MULTILINE)
+    assert len(rows) == 5 and all((float(size) > room) == bool(too_much) for size, too_much in rows)
+    assert re.search("--kv-bits 8 +--kv-bits 4 +without drafting +with drafting", out)
+    assert "\nmlxspec run qwen3.6-27b\n" in out
+
+    monkeypatch.setattr(_machine, "memory", lambda: 24 * 2**30)
+    assert "25.8 GB (24 GiB)" in cli("plan", "--model", "smollm2-360m").out
+    assert "24 GiB" in _machine.in_words(_machine.describe())
+
+
+def test_with_no_model_it_says_what_is_worth_running(cli):
+    report = cli("plan", *MAC, "--json").json()
+    assert report["run"] == "mlxspec run qwen3.8-27b"
+    rows = {row["name"]: row for row in report["models"]}
+    assert by_bits(planned("qwen3.8-27b", context=None))[4].items() <= rows["qwen3.8-27b"].items()
+    published = {"qwen3.5-9b": 5.98, "qwen3.5-4b": 3.06, "qwen3-8b": 4.62, "qwen3.6-35b-a3b": 20.43}
+    assert {name: rows[name]["download_gb"] for name in published} == pytest.approx(published, rel=0.03)
+
+
+def test_a_small_mac_is_offered_a_small_model(cli, monkeypatch):
+    monkeypatch.setattr(catalogue, "suggested", lambda: ["qwen3.8-27b", "qwen3.5-4b", "smollm2-360m"])
+    out = cli("plan", "--chip", "M1", "--memory", 8).out
+    assert re.search(r"^qwen3.5-4b +mtp ", out, re.MULTILINE) and "without a drafter: qwen3.8-27b (" in out
+    assert out.endswith("mlxspec run qwen3.5-4b\n")
+
+
+def test_a_model_with_no_drafter_is_told_of_train(cli, checkpoint):
+    assert f"mlxspec train --model {checkpoint('llama')}" in cli("plan", "--model", checkpoint("llama")).out
+    assert not any("train" in note for note in planned()["notes"])
+
+
+def test_a_mixed_conversion_is_planned_at_its_real_size(cli, checkpoint, tmp_path):
+    def widths(path, layer):
+        return False if "lm_head" in path else {"bits": 8 if "mlp" in path else 4, "group_size": 32}
+
+    folder = tmp_path / "mixed"
+    mlx_lm.convert(str(checkpoint("llama")), str(folder), quantize=True, quant_predicate=widths)
+    [row] = cli("plan", "--model", folder, "--json").json()["quantizations"]
+    assert round(row["weights_gb"] * 1e9) == sum(x.nbytes for x in mx.load(str(folder / "model.safetensors")).values())
 
 
 def test_the_guide_gives_the_projections_of_plan():

@@ -7,13 +7,13 @@ that has the model's MTP head), `convert_to_bits`, and figures that others have 
 import tomllib
 from typing import Any
 
-from .._checkpoint import hub, language_model
+from .._checkpoint import hub, inventory, language_model
 from .._convert.add_head import add_head
 from .._convert.convert import convert
 from .._convert.tensors import Quantization
 from .._errors import MlxspecError
 from .._heads import mtp_files
-from .._machine import cache_folder, data_folder
+from .._machine import data_folder
 from .._progress import Progress
 
 FOLDER = data_folder("benchmarks") / "cases"
@@ -40,7 +40,7 @@ def prepare(case: dict[str, Any], progress: Progress) -> dict[str, Any]:
 
 
 def _converted(name: str, bits: int, progress: Progress) -> str:
-    folder = cache_folder() / "models" / f"{name.rpartition('/')[2]}-{bits}bit"
+    folder = inventory.converted_folder(name, bits)
     if not folder.exists():
         convert(name, folder, Quantization(64, bits), None, None, False, progress)
     return str(folder)

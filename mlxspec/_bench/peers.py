@@ -15,6 +15,7 @@ from .. import _machine
 from .._checkpoint import language_model
 from .._engine.core import EngineCore
 from .._errors import MlxspecError, brief
+from .._model.parts import recast
 from .arms import Arm, Run
 
 SLOW_BYTES = 20e6  # On a CPU, stock MLX takes seconds for each token on more weights than this.
@@ -46,6 +47,8 @@ def mlx_lm(core: EngineCore, adapter_path: str | None, trust_remote_code: bool) 
     on_cpu = mx.default_device() == mx.cpu
     if on_cpu:
         network.set_dtype(mx.float32)  # This is its fastest type on a CPU.
+    elif core.target.dtype == mx.float16:
+        recast(network, mx.float16)  # A short name may have cast ours.
     mx.eval(network.parameters())
     if not on_cpu or size < SLOW_BYTES:
         limit = core.defaults.max_tokens or -1

@@ -18,6 +18,7 @@ from .._engine.core import EngineCore
 from .._engine.load import load_core, with_drafter
 from .._errors import MlxspecError, NormShiftError, TokenizerMismatchError, WrongTargetError, as_flag
 from .._prompt_sets.entry import Entry
+from .._route import route
 from . import alignment, faults, row_costs, target
 from .findings import Finding, same_output
 
@@ -35,6 +36,7 @@ REFUSALS: dict[type, str] = {
 
 def check(settings: dict[str, Any], given: list[str]) -> Iterator[Finding]:
     """`settings` are `load`'s keywords. A target that cannot be loaded is an error; a drafter is a finding."""
+    settings = route.resolved(settings)
     draft_model = settings["draft_model"]
     draft_config = DraftConfig.among(settings)
     alone: dict[str, Any] = {"method": "none", "draft_model": None, "draft_vocab": None, "tree_nodes": 0}

@@ -1,7 +1,10 @@
-"""Known pairs of target and drafter, from models/catalogue.toml."""
+"""Known models, with their short names, conversions and drafters, from models/catalogue.toml."""
 
+import difflib
+import os
 import re
 import tomllib
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,9 +12,10 @@ from typing import Any
 from huggingface_hub import ModelCard
 from yaml import YAMLError
 
+from .._errors import MlxspecError
 from .._machine import data_folder
 from .._model.config import Config, text_config
-from .._quantization import BITS
+from .._quantization import BITS, UNQUANTIZED
 
 FOLDER = data_folder("models")
 # A conversion's name is its original's, followed by suffixes such as -4bit or -mlx-bf16.
@@ -21,13 +25,89 @@ Entry = dict[str, Any]
 
 
 @cache
+def _document() -> dict[str, Any]:
+    return tomllib.loads((FOLDER / "catalogue.toml").read_text(encoding="utf-8"))
+
+
 def entries() -> list[Entry]:
-    return tomllib.loads((FOLDER / "catalogue.toml").read_text(encoding="utf-8"))["target"]
+    return _document()["target"]
+
+
+def suggested() -> list[str]:
+    """Returns the short names of the models to offer a user who has none in mind, the larger and newer first."""
+    return _document()["suggested"]
+
+
+@dataclass(frozen=True)
+class ShortName:
+    """What a name such as qwen3.6-27b or qwen3.6-27b-8bit means."""
+
+    entry: Entry
+    bits: int | None = None  # Without a suffix, the width is ours to choose.
+
+
+def short_name(entry: Entry) -> str:
+    return re.sub(r"-(instruct|it)\b", "", _stem(entry["id"]))
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"[-_:]", "", name)
+
+
+def by_short_name(name: object) -> ShortName | None:
+    """Case and dashes do not count, so Ollama's gemma4:31b works too. A folder of the same name takes precedence."""
+    if not isinstance(name, str) or os.path.exists(name):
+        return None
+    suffix = re.search(r"-(\d\d?)bit$", name.lower())
+    stem = _squeezed(name.lower()[: suffix.start() if suffix else None])
+    for entry in entries():
+        if stem not in (_squeezed(short_name(entry)), _squeezed(_stem(entry["id"]))):
+            continue
+        if suffix and int(suffix[1]) not in (*BITS, UNQUANTIZED):
+            widths = ", ".join(f"-{bits}bit" for bits in (*BITS, UNQUANTIZED))
+            raise MlxspecError(
+                f"MLX has no weights of {suffix[1]} bits. After {short_name(entry)}, use one of {widths}."
+            )
+        return ShortName(entry, int(suffix[1]) if suffix else None)
+    return None
+
+
+def similar_short_names(name: str) -> list[str]:
+    names = [short_name(entry) for entry in entries()]
+    longer = [known for known in names if _squeezed(known).startswith(_squeezed(name.lower()))]
+    return longer or difflib.get_close_matches(name.lower(), names)
+
+
+def conversion(entry: Entry, bits: int) -> str | None:
+    """Returns the repository of a published MLX conversion."""
+    return entry.get("conversions", {}).get(str(bits))
+
+
+def published(name: str) -> str:
+    """Returns the repository of a short name's published conversion, and any other name as it is."""
+    short = by_short_name(name)
+    if short is None:
+        return name
+    repo = short.entry["id"] if short.bits == UNQUANTIZED else conversion(short.entry, short.bits or 4)
+    if repo is None:
+        raise MlxspecError(f"No published conversion of {name} is known. Give a Hub id or a folder.")
+    return repo
+
+
+def original(name: str) -> str:
+    """Returns the original repository of a short name, and any other name as it is."""
+    short = by_short_name(name)
+    return short.entry["id"] if short else name
 
 
 def _stem(name: str) -> str:
     unpinned = name if Path(name).is_absolute() else name.partition("@")[0]
     return Path(unpinned).name.lower().replace("_", "-").removeprefix("meta-")
+
+
+def by_id(name: str) -> Entry | None:
+    """Returns the entry whose original repository this is."""
+    return next((entry for entry in entries() if entry["id"].lower() == name.lower()), None)
 
 
 def by_name(name: str) -> Entry | None:

@@ -19,7 +19,7 @@ from huggingface_hub.utils import tqdm
 
 from .._errors import MlxspecError, brief, log
 from .._files import write_text
-from . import files, layout, transfer
+from . import catalogue, files, layout, transfer
 
 
 class _NoBar(tqdm):
@@ -52,6 +52,16 @@ def _status(error: BaseException | None) -> int | None:
     return _status(error.__cause__) if error else None
 
 
+def _did_you_mean(name: str) -> str:
+    similar = [] if "/" in name else catalogue.similar_short_names(name)
+    return f" Similar short names: {', '.join(similar)}." if similar else ""
+
+
+def is_not_found(error: MlxspecError) -> bool:
+    """Whether the Hub answered that it has no such repository."""
+    return type(error.__cause__) is errors.RepositoryNotFoundError
+
+
 @contextmanager
 def explained(name: str) -> Iterator[None]:
     """Turns the Hub client's failures into our errors."""
@@ -64,7 +74,7 @@ def explained(name: str) -> Iterator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise MlxspecError(
             f"{name} is neither a folder here nor a model on the Hub. Check the spelling; for a private model, "
-            "run `hf auth login`."
+            f"run `hf auth login`.{_did_you_mean(name)}"
         ) from error
     except errors.RevisionNotFoundError as error:
         repo, revision = split(name)
@@ -82,15 +92,42 @@ def explained(name: str) -> Iterator[None]:
         else:
             message = (
                 f"{name} is not a folder here, and the Hub did not supply it ({brief(error, 160)}). Check the name "
-                "and the connection, then run the command again."
+                f"and the connection, then run the command again.{_did_you_mean(name)}"
             )
         raise MlxspecError(message) from error
+
+
+def _cache() -> Path:
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve()
 
 
 def _storage(name: str) -> Path:
     """Returns the repository's folder in the Hub client's cache."""
     repo, _ = split(name)
-    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / f"models--{repo.replace('/', '--')}"
+    return _cache() / f"models--{repo.replace('/', '--')}"
+
+
+def _repo_in(storage: Path) -> str:
+    return storage.name.removeprefix("models--").replace("--", "/")
+
+
+def known_as(name: str) -> str:
+    """Returns the repository whose snapshot in the cache is at this path, and any other name as it is."""
+    path = Path(name)
+    is_snapshot = path.match("models--*/snapshots/*") and path.parents[2] == _cache()
+    return _repo_in(path.parents[1]) if is_snapshot else name
+
+
+def cached_names() -> list[str]:
+    """Returns the Hub ids in the cache. A repository that is there only at other revisions has one for each commit."""
+    names = []
+    for storage in sorted(_cache().glob("models--*/")):
+        repo = _repo_in(storage)
+        if _ref(repo).exists():
+            names.append(repo)
+        else:
+            names += [f"{repo}@{snapshot.name}" for snapshot in sorted(storage.glob("snapshots/*/"))]
+    return names
 
 
 def _ref(name: str) -> Path:
@@ -138,6 +175,13 @@ class Listing:
     def download(self, names: list[str]) -> Path:
         """Downloads small files, quietly."""
         self._snapshot_download(names, dry_run=False)
+        return self.folder
+
+    def preview(self, patterns: list[str]) -> Path:
+        """Downloads the small files that match. An older commit may have the weights, so it stays the offline one."""
+        self.download(layout.matching(self.sizes, patterns))
+        if _cached_commit(self.name) is None:
+            self.use_offline()
         return self.folder
 
     def download_weights(self, names: list[str]) -> Path:
@@ -234,11 +278,9 @@ def download(name: str, patterns: list[str], quiet: bool = False) -> Path:
     source = _listing_or_cached(name)
     if isinstance(source, Path):
         return source
-    names = layout.matching(source.sizes, patterns)
-    folder = source.download(names) if quiet else source.download_weights(names)
-    if _cached_commit(name) is None:  # An older commit may have the weights, and it must still load offline.
-        source.use_offline()
-    return folder
+    if not quiet:
+        source.download_weights(layout.matching(source.sizes, patterns))
+    return source.preview(patterns)
 
 
 def file_names(name: str, folder: Path) -> list[str]:

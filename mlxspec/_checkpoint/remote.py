@@ -58,14 +58,16 @@ def _header(source: hub.Listing, shard: str) -> tuple[SafetensorsFileMetadata, i
         return parse_local_safetensors_file_metadata(scratch.name), files.LENGTH_BYTES + length
 
 
-def _plan(source: hub.Listing, wanted: Callable[[str], bool]) -> tuple[bytes, list[_Span]]:
-    """Returns the header of a file of the wanted tensors, and where their bytes are."""
+def _plan(source: hub.Listing, wanted: Callable[[str], bool]) -> tuple[bytes, list[_Span], int]:
+    """Returns the header of a file of the wanted tensors, where their bytes are, and how much was read to tell."""
     spans: list[_Span] = []
     entries = {}
     metadata: dict[str, str] = {}
     total = 0
+    header_bytes = 0
     for shard in _shards_with(source, wanted):
         header, data_start = _header(source, shard)
+        header_bytes += data_start
         metadata |= header.metadata or {}
         for name, tensor in sorted(header.tensors.items(), key=lambda item: item[1].data_offsets):
             if wanted(name) and name not in entries:
@@ -76,19 +78,21 @@ def _plan(source: hub.Listing, wanted: Callable[[str], bool]) -> tuple[bytes, li
                 total += end - begin
     metadata["source"] = f"{source.repo}@{source.commit}"  # A download resumes only if its whole header matches.
     encoded = json.dumps({"__metadata__": metadata} | entries).encode()
-    return len(encoded).to_bytes(files.LENGTH_BYTES, "little") + encoded, _merged(spans)
+    return len(encoded).to_bytes(files.LENGTH_BYTES, "little") + encoded, _merged(spans), header_bytes
 
 
-def tensor_bytes(name: str, wanted: Callable[[str], bool]) -> int:
-    """Returns how much `fetch_tensors` would download, from the shards' headers alone."""
-    _, spans = _plan(hub.listing(name), wanted)
-    return sum(span.size for span in spans)
+def download_bytes(name: str, wanted: Callable[[str], bool]) -> int:
+    """Returns how much this call and `fetch_tensors` download together. Both read the shards' headers."""
+    source = hub.listing(name)
+    index_bytes = source.missing_bytes(layout.matching(source.sizes, [layout.INDEX]))
+    _, spans, header_bytes = _plan(source, wanted)
+    return index_bytes + 2 * header_bytes + sum(span.size for span in spans)
 
 
 def fetch_tensors(name: str, wanted: Callable[[str], bool], path: Path, progress: Progress) -> None:
     """Writes the repository's tensors whose names are `wanted` to one safetensors file, or finishes that file."""
     source = hub.listing(name)
-    header, spans = _plan(source, wanted)
+    header, spans, _ = _plan(source, wanted)
     total = sum(span.size for span in spans)
     with path.open("a+b") as file:
         done = file.tell() - len(header)

@@ -10,7 +10,8 @@ import typer
 
 from .. import __version__
 from .._errors import MlxspecError, as_flag, brief, log
-from . import bench, cache, chat, check, convert, flags, generate, launch, plan, serve, terminal, train
+from . import bench, cache, chat, check, convert, flags, generate, launch, listing, plan, serve, terminal, train
+from .run import run as run_model
 
 app = typer.Typer(
     add_completion=False,
@@ -18,6 +19,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command("run")(run_model)
+app.command("list")(listing.list_models)
 for command in (
     generate.generate,
     chat.chat,

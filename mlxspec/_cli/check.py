@@ -12,7 +12,7 @@ from . import flags, terminal
 @flags.with_flags(flags.without(flags.MODELS, "model", "num_draft_tokens", "max_draft_tokens"), flags.CACHE)
 def check(
     settings: dict[str, Any],
-    model: Annotated[str | None, Option(help="Hub id or folder of the target. Without it, test this machine.")] = None,
+    model: Annotated[str | None, Option(help="Short name, Hub id or folder. Without it, test this machine.")] = None,
     prompt: Annotated[list[str] | None, Option("--prompt", "-p", help="Check with this prompt. Repeatable.")] = None,
     max_tokens: Annotated[int, Option("--max-tokens", "-m", min=8, help="Longest reply.")] = 48,
     as_json: flags.Json = False,

@@ -17,7 +17,7 @@ HeadBits = Annotated[
 
 
 def convert(
-    hf_path: Annotated[str, Option("--hf-path", "--model", help="Hub id or folder of a model or a draft head.")],
+    hf_path: Annotated[str, Option("--hf-path", "--model", help="Short name, Hub id or folder of a model or a head.")],
     mlx_path: Annotated[Path, Option(help="Folder to write. It must not exist.")] = Path("mlx_model"),
     quantize: Annotated[bool, Option("--quantize", "-q", help="Quantize the weights.")] = False,
     q_bits: Annotated[int | None, Option(help="Bits per weight: 4 unless the mode has its own.")] = None,
@@ -44,11 +44,12 @@ def convert(
         raise MlxspecError("--q-bits, --q-group-size and --q-mode only apply with -q. Add it, or leave them out.")
     if quant_predicate and q_bits:
         log.info(f"--quant-predicate chooses the model's bits, so --q-bits {q_bits} applies only to a draft head.")
+    from .._checkpoint import catalogue
     from .._convert.convert import convert as run
 
     with terminal.progress_bar("Converting", in_bytes=True) as progress:
         run(
-            hf_path,
+            catalogue.original(hf_path),
             destination,
             quantization if quantize else None,
             head_bits,
@@ -61,12 +62,15 @@ def convert(
 
 
 def add_head(
-    model: Annotated[str, Option(help="Hub id or folder of a conversion that lost its MTP head.")],
+    model: Annotated[str, Option(help="Short name, Hub id or folder of a conversion that lost its MTP head.")],
     hf_path: Annotated[str | None, Option(help="Hub id or folder of the original. By default it is looked up.")] = None,
     head_bits: HeadBits = None,
 ) -> None:
     """Give a conversion its MTP head back, downloading only the head."""
+    from .._checkpoint import catalogue
     from .._convert.add_head import add_head as run
+    from .._route.route import resolved
 
+    name = resolved({"model": model, "method": "none"})["model"]
     with terminal.progress_bar("Fetching the head", in_bytes=True) as progress:
-        run(model, hf_path, head_bits, progress)
+        run(name, hf_path and catalogue.original(hf_path), head_bits, progress)

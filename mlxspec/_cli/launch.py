@@ -21,7 +21,7 @@ READ_HERE = {"agent", "model", "host", "port", "api_key", "max_context", "sampli
 def launch(
     context: typer.Context,
     agent: Annotated[str, typer.Argument(help=f"One of {', '.join(AGENTS)}. Further arguments are passed on to it.")],
-    model: Annotated[str | None, typer.Option(help="Hub id or folder. Not needed if a server is running.")] = None,
+    model: Annotated[str | None, typer.Option(help="Short name, Hub id or folder, unless a server runs.")] = None,
     **given: Any,
 ) -> None:
     """Start a coding agent that is set up for a local model, and a server if none is running.

@@ -141,6 +141,7 @@ def serve(
     from .._engine.batching import CacheSettings
     from .._engine.load import fetch_target
     from .._prompt_cache.folder import DEFAULT_BYTES, CacheFolder
+    from .._route.route import resolved
     from .._serve import server
     from .._serve.guard import Guard
     from .._serve.models import ServedModel
@@ -164,6 +165,8 @@ def serve(
         # The other models are fetched and checked now, so that no request waits for a download or finds a typo.
         for name, own in zip(model[1:], each[1:], strict=True):
             load = partial(_load, own, "", use_default_chat_template, None)
-            models.append(ServedModel.on_disk(name, load, fetch_target(name, settings["trust_remote_code"])))
+            models.append(
+                ServedModel.on_disk(name, load, fetch_target(resolved(own)["model"], settings["trust_remote_code"]))
+            )
         origins = tuple(origin.strip().rstrip("/") for origin in allowed_origins.split(",") if origin.strip())
         server.serve(models, bound, Guard(bound.getsockname()[0], api_key, origins), limits)

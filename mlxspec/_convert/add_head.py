@@ -43,6 +43,7 @@ def _usable_head(model: LanguageModel, folder: Path) -> HeadCheckpoint | None:
 def add_head(name: str, source: str | None, head_bits: int | None, progress: Progress) -> None:
     head_quantization(head_bits, None)  # This refuses a bad --head-bits before anything is downloaded.
     folder = hub.fetch(name)
+    name = hub.known_as(name)
     model = language_model.open_folder(folder, name)
     if model.config["model_type"] not in FAMILIES:
         raise MlxspecError(

@@ -3,7 +3,7 @@
 import glob
 from pathlib import Path
 
-from .._checkpoint import hub, layout
+from .._checkpoint import hub, inventory, layout
 from .._checkpoint.language_model import read_config
 from .._errors import MlxspecError
 from .._heads import block_kinds, mtp_files
@@ -23,6 +23,14 @@ def fetch(name: str, method: str, trust_remote_code: bool) -> Path:
             if wanted := _head_files(source, method):
                 return hub.download(name, [glob.escape(file) for file in wanted])
     return hub.fetch(name, with_code=trust_remote_code)
+
+
+def wanted_files(source: hub.Listing, method: str, with_code: bool) -> tuple[list[str], list[str]]:
+    """Returns the small files and the weights that loading this drafter downloads."""
+    if weights := _head_files(source, method):
+        return layout.matching(source.sizes, CONFIGS), weights
+    weights = source.weight_files() or layout.matching(source.sizes, inventory.HEAD_WEIGHTS)
+    return source.small_files(with_code), weights
 
 
 def _head_files(source: hub.Listing, method: str) -> list[str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import mlx.nn as nn
 
-from .._checkpoint import files, hub, pickled
+from .._checkpoint import files, hub, inventory, pickled
 from .._checkpoint.language_model import LanguageModel, read_config
 from .._errors import MlxspecError, brief
 from .._heads import block_kinds
@@ -50,7 +50,7 @@ def read_head(folder: Path, name: str) -> tuple[HeadFormat, HeadCheckpoint] | No
         config |= files.read_json(folder / "peagle_config.json")
 
     if not shards and not hub.is_local(name):
-        hub.download(name, [*pickled.PATTERNS, "medusa_lm_head.safetensors"])
+        hub.download(name, inventory.HEAD_WEIGHTS)
     pickles = [path for pattern in pickled.PATTERNS for path in sorted(folder.glob(pattern))]
     others = sorted(folder.glob("medusa_lm_head.safetensors"))
     if pickles and not shards and not others:

@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+
 from .. import _backends as backends
 from .. import _machine
 from .._checkpoint import hub, language_model
@@ -18,14 +20,16 @@ from .._drafters.loading import DraftConfig
 from .._drafters.registry import LOOKUPS, format_of
 from .._errors import MlxspecError, OptionError, brief, log
 from .._model.model import Model
-from .._model.parts import weight_bytes
+from .._model.parts import recast, weight_bytes
 from .._options import Options
 from .._quantization import BITS
+from .._route import route
 from .._text import vocabulary
 from .core import EngineCore
 from .engine import Engine
 
 HEAD_BITS = (*BITS, 16)  # Sixteen leaves a head as it was published.
+FLOATS = {"float16": mx.float16, "bfloat16": mx.bfloat16}
 
 
 def load(
@@ -41,12 +45,14 @@ def load(
     trust_remote_code: bool = False,
     head_bits: int | None = None,
     max_context: int | None = None,
+    dtype: str | None = None,
     **defaults: Any,
 ) -> Engine:
     """Load a target and its drafter.
 
-    `model` and `draft_model` are each a folder, a Hub id, or the (model, tokenizer) pair that `mlx_lm.load`
-    returned, which is left unchanged. Other keywords become the defaults of `generate` and `stream`.
+    `model` and `draft_model` are each a short name, a folder, a Hub id, or the (model, tokenizer) pair that
+    `mlx_lm.load` returned, which is left unchanged. A short name brings its drafter with it. `dtype` casts the target's
+    16-bit weights to "float16" or "bfloat16". Other keywords become the defaults of `generate` and `stream`.
     """
     options = Options().updated({"method": method, **defaults})
     backends.require_known(backend)
@@ -54,7 +60,17 @@ def load(
     _require_count("max_context", max_context, least=2)
     if head_bits not in (None, *HEAD_BITS):
         raise OptionError("head_bits", f"should be one of {', '.join(map(str, HEAD_BITS))}, not {head_bits!r}.")
-    target = _open_target(model, tokenizer, adapter_path, trust_remote_code)
+    if dtype not in (None, *FLOATS):
+        raise OptionError("dtype", f"should be {' or '.join(FLOATS)}, not {dtype!r}.")
+    chosen = route.resolved(
+        {"model": model, "draft_model": draft_model, "dtype": dtype, "method": options.method, "backend": backend}
+        | {"max_context": max_context, "prefill_step_size": options.prefill_step_size}
+        | {"trust_remote_code": trust_remote_code}
+    )
+    draft_model = chosen["draft_model"]
+    target = _open_target(chosen["model"], tokenizer, adapter_path, trust_remote_code)
+    if chosen["dtype"]:
+        recast(target.network, FLOATS[chosen["dtype"]])
     draft_config = DraftConfig(options.method, draft_vocab, any_tokenizer, trust_remote_code, head_bits)
     try:
         candidates = pairing.choose(target, draft_model, draft_config)
@@ -107,6 +123,7 @@ def load_core(*arguments: Any, **settings: Any) -> EngineCore:
 
 def with_drafter(core: EngineCore, draft_model: Any, draft_config: DraftConfig) -> EngineCore:
     """Return a core that shares this one's target and has another drafter, or with None, the target's own."""
+    draft_model = route.resolved({"draft_model": draft_model})["draft_model"]
     candidates = pairing.choose(core.source, draft_model, draft_config)
     lookups = [method for method in core.methods if method.is_lookup]
     if not lookups:
@@ -131,7 +148,8 @@ def _open_target(model: Any, tokenizer: Any, adapter_path: Any, trust_remote_cod
     if tokenizer is not None:
         raise MlxspecError("The second argument is a loaded model's tokenizer. Name a drafter with draft_model=.")
     name = os.fspath(model)
-    return language_model.open_folder(fetch_target(name, trust_remote_code), name, trust_remote_code, adapter_path)
+    folder = fetch_target(name, trust_remote_code)
+    return language_model.open_folder(folder, hub.known_as(name), trust_remote_code, adapter_path)
 
 
 def fetch_target(name: str, trust_remote_code: bool) -> Path:
@@ -150,6 +168,7 @@ def fetch_target(name: str, trust_remote_code: bool) -> Path:
 def _require_memory(size: int, name: str) -> None:
     if size > _machine.memory():
         raise MlxspecError(
-            f"{name} needs {size / 1e9:.1f} GB for its weights, and this machine has {_machine.memory() / 1e9:.1f} GB "
-            "of memory. Use a smaller model, or fewer bits: mlxspec convert -q."
+            f"{name} needs {size / 1e9:.1f} GB for its weights, and this machine has "
+            f"{_machine.memory_in_words(_machine.memory())} of memory. "
+            "Use a smaller model, or fewer bits: mlxspec convert -q."
         )

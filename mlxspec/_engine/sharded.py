@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .._checkpoint import hub, language_model
+from .._checkpoint import catalogue, hub, language_model
 from .._errors import MlxspecError, brief, silenced
 from .._model.model import FINAL
 from .core import EngineCore
@@ -21,7 +21,8 @@ def group() -> mx.distributed.Group | None:
 
 def load_shard(settings: dict[str, Any], ranks: mx.distributed.Group) -> EngineCore:
     """`settings` are `load`'s keywords. Only the first rank gets a drafter."""
-    name, trusted = settings["model"], settings["trust_remote_code"]
+    name = catalogue.published(settings["model"])  # Every rank must have the same weights, whatever is on its disk.
+    trusted = settings["trust_remote_code"]
     target = language_model.open_folder(hub.fetch(name, with_code=trusted), name, trusted)
     network, target.ranks = target.network, ranks
     if settings["adapter_path"]:

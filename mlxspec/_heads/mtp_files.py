@@ -7,8 +7,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from .._checkpoint import files
-from .._checkpoint.hub import is_local
+from .._checkpoint import files, hub, lm_studio
 from .._machine import cache_folder
 from .._model.config import Config, text_config
 from .head import HeadCheckpoint, Tensors
@@ -42,9 +41,13 @@ def is_head_tensor(config: Config) -> Callable[[str], bool]:
 
 
 def added_head_path(name: str) -> Path:
-    """Returns where `add-head` puts the head. The Hub client owns its cache, so a Hub model's goes in ours."""
-    if is_local(name):
-        return Path(name).expanduser() / SIDE_FILE
+    """Returns where `add-head` puts the head. The Hub's cache and LM Studio's folders are not ours to write in."""
+    name = hub.known_as(name)
+    if hub.is_local(name):
+        folder = Path(name).expanduser()
+        if not lm_studio.owns(folder):
+            return folder / SIDE_FILE
+        name = "/".join(["lm-studio", *folder.absolute().parts[-2:]])
     return cache_folder() / "heads" / name.replace("/", "--") / SIDE_FILE
 
 

@@ -72,6 +72,11 @@ def cast(parameters: Any, dtype: mx.Dtype, allowed: Callable[[str], bool] | None
     return tree_map_with_path(convert, parameters)
 
 
+def recast(network: nn.Module, dtype: mx.Dtype) -> None:
+    """Gives a network's 16-bit floats, the scales of quantized weights among them, this 16-bit type."""
+    network.apply(lambda x: x.astype(dtype) if x.dtype in (mx.float16, mx.bfloat16) else x)
+
+
 def _outside_the_layers(network: nn.Module, names: tuple[str, ...]) -> Any:
     outer = [module for path, module in network.named_modules() if not re.search(r"\.\d+(\.|$)", path)]
     return next((module[name] for name in names for module in outer if name in module), None)

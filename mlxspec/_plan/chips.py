@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from .. import _backends as backends
 from .. import _machine
 from .._errors import MlxspecError
+from .._model.config import Config, text_config
 
 # For each chip, the numbers of GPU cores that it is sold with, and Apple's stated bandwidth for each in GB/s.
 CHIPS = {
@@ -37,6 +38,9 @@ UNKNOWN_MAC = {8: 100, 40: 600}
 CPU_BANDWIDTH = {0: 20, 1: 60}
 MAX_MEMORY_GB = 100_000
 GIB = 2**30
+RUNTIME_BYTES = 0.4e9  # Python and its libraries take this much.
+# These families are published in float16 too. Others, such as Gemma, may overflow it.
+SAFE_IN_FLOAT16 = ("qwen", "llama", "smollm")
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,18 @@ class Machine:
     @property
     def generation(self) -> int:
         return int(self.chip[1]) if self.chip in CHIPS else max(CORE_GFLOPS)
+
+    @property
+    def room(self) -> float:
+        """The bytes that a model, its drafter and their caches can have."""
+        return self.usable - RUNTIME_BYTES
+
+    def prefers_float16(self, config: Config) -> bool:
+        """An M1 or M2 has no bfloat16 arithmetic. A config that states no type is taken to be bfloat16."""
+        levels = (text_config(config), config)
+        stated = next((level[key] for level in levels for key in ("dtype", "torch_dtype") if level.get(key)), None)
+        is_safe = str(config.get("model_type")).startswith(SAFE_IN_FLOAT16)
+        return self.generation <= 2 and stated in (None, "bfloat16") and is_safe
 
     def rates(self) -> tuple[Rates, Rates]:
         """The smallest variant at its slowest, and the largest at its fastest."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -12,12 +13,13 @@ from mlx_lm.models.switch_layers import SwitchLinear
 
 from .._backends.base import CPU_PREFILL_STEP, MAX_SCORE_BYTES, Backend, PrefillShape
 from .._backends.metal import MetalBackend
+from .._checkpoint import files
 from .._checkpoint.language_model import stock_classes
 from .._convert.tensors import shrink_head, total_bytes
 from .._drafters.autoregressive import LANES
 from .._errors import MlxspecError, brief
 from .._heads import mtp_files
-from .._heads.head import parameters
+from .._heads.head import Tensors, parameters
 from .._heads.mtp import FAMILIES, MTPHead
 from .._model import parts
 from .._model.config import Config, attention_heads, context_length, text_config
@@ -71,6 +73,16 @@ class _CountedExperts(SwitchLinear):
 
 def _leaves(caches: Any) -> list[Any]:
     return [leaf for cache in caches for leaf in (_leaves(cache.caches) if type(cache) is CacheList else [cache])]
+
+
+def with_float_layers(config: Config, folder: Path | None) -> Config:
+    """Adds an entry for each layer that a conversion left unquantized, which only its weights show."""
+    if not (folder and isinstance(config.get("quantization"), dict) and files.is_complete(folder)):
+        return config
+    names = {name for shard in files.weight_files(folder) for name in files.header(shard).tensors}
+    layers = {name.removesuffix(".weight") for name in names if name.endswith(".weight")}
+    floats = {layer: False for layer in layers if f"{layer}.scales" not in names}
+    return config | {"quantization": floats | config["quantization"]}
 
 
 class Footprint:
@@ -137,14 +149,25 @@ class Footprint:
             for path, module in network.named_modules()
             if hasattr(module, "to_quantized") and module is not unread
         )
-        return Weights(total_bytes(shrink_head(parameters(network), self.dtype, quantization)), matrices)
+        nbytes = sum(total_bytes(self._stored(name, x, quantization)) for name, x in parameters(network).items())
+        return Weights(nbytes, matrices)
+
+    def _quantization_of(self, path: str, usual: Quantization | None) -> Quantization | None:
+        """A mixed conversion has an entry for each layer that differs from the rest."""
+        entry = (self.config.get("quantization") or {}).get(path, True) if usual else False
+        if isinstance(entry, dict):
+            return Quantization.checked(entry.get("group_size"), entry.get("bits"), entry.get("mode", "affine"))
+        return usual if entry else None
+
+    def _stored(self, name: str, tensor: mx.array, quantization: Quantization | None) -> Tensors:
+        return shrink_head({name: tensor}, self.dtype, self._quantization_of(name.rpartition(".")[0], quantization))
 
     def matrix(self, layer: nn.Module, quantization: Quantization | None, path: str = "") -> Matrix:
-        stored = shrink_head({f"{path}.weight": layer.weight}, self.dtype, quantization)
+        stored = self._stored(f"{path}.weight", layer.weight, quantization)
         routed = isinstance(layer, SwitchLinear)
         share = self.active_experts / layer.weight.shape[0] if routed else 1
         inputs = layer.weight.shape[-1]
-        quantized = quantization if len(stored) > 1 else None
+        quantized = self._quantization_of(path, quantization) if len(stored) > 1 else None
         return Matrix(
             inputs=inputs,
             outputs=int(share * layer.weight.size / inputs),
