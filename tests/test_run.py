@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
@@ -278,6 +279,12 @@ def test_each_short_name_and_conversion_leads_back_to_its_model():
     assert catalogue.by_short_name("Llama3.1:8b-8bit") == catalogue.ShortName(
         catalogue.by_name("Llama-3.1-8B-Instruct"), 8
     )
+
+
+def test_the_manual_lists_every_short_name():
+    manual = (Path(__file__).parents[1] / "docs" / "running.md").read_text()
+    table = manual[manual.index("| Family | Names |") :].partition("\n\n")[0]
+    assert set(re.findall("`(.+?)`", table)) == {catalogue.short_name(entry) for entry in catalogue.entries()}
 
 
 @given(st.integers(1, 10**12))
