@@ -88,8 +88,14 @@ def intercept(engine, change):
 
     def start(tokens, cache):
         drafter = method.start(tokens, cache)
-        drafter.propose = partial(change, drafter, drafter.propose)
+        drafter.propose_batch = propose_batch
         return drafter
+
+    def propose_batch(drafters, budgets, samplers):
+        return [change(own, partial(usual, own), *rest) for own, *rest in zip(drafters, budgets, samplers, strict=True)]
+
+    def usual(drafter, budget, sampler):
+        return type(drafter).propose_batch([drafter], [budget], [sampler])[0]
 
     engine._core.methods[0] = replace(method, start=start)
     engine._core.defaults = engine._core.defaults.updated(

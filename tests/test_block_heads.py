@@ -25,10 +25,11 @@ from support import (
 from tiny import block_heads, language
 
 import mlxspec
+from mlxspec._backends.selection import top_k
 from mlxspec._bench import cases
 from mlxspec._checkpoint import catalogue
 from mlxspec._decode.accept import rejection_sample
-from mlxspec._decode.candidates import Candidates, top_k
+from mlxspec._decode.candidates import Candidates
 from mlxspec._decode.draft import Budget
 from mlxspec._decode.lattice import Lattice, draft_from
 from mlxspec._decode.sampling import Sampler
@@ -93,7 +94,7 @@ def test_the_stop_rule_is_shown_dsparks_own_confidences(pair, name):
 def test_a_trees_table_holds_the_scores_that_a_chain_would_get(pair, name):
     _, drafter = prefilled(load_core(**pair(name)), PROMPT)
     anchor = mx.array(PROMPT[-1:])
-    lattice = drafter.lattice(3)
+    (lattice,) = drafter.lattices([drafter], [3])
     candidates, table = lattice.table(anchor, 4)
     for row in range(3):
         for index, previous in enumerate(candidates[row - 1] if row else anchor):

@@ -3,10 +3,13 @@
 The oracle is the same drafter on a new sequence that has only prefilled the same tokens.
 """
 
+from collections import Counter
+
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
-from support import PROMPT
+from support import BACKENDS, PROMPT
 from tiny import block_heads, heads
 
 from mlxspec._decode import drafter_set
@@ -50,14 +53,17 @@ class RandomPlans(Policy):
 
 @pytest.fixture
 def core(request, checkpoint, tmp_path):
-    name = request.param
+    return loaded(request.param, checkpoint, tmp_path, "stock")
+
+
+def loaded(name, checkpoint, tmp_path, backend):
     if name in PUBLISHED:
         target = checkpoint("qwen3", **heads.TARGET)
-        return load_core(target, draft_model=heads.write(name, tmp_path), backend="stock")
+        return load_core(target, draft_model=heads.write(name, tmp_path), backend=backend)
     if name in SLIDING_BLOCK_HEADS:
-        return load_core(checkpoint("qwen3_5"), draft_model=block_heads.write(name, tmp_path), backend="stock")
+        return load_core(checkpoint("qwen3_5"), draft_model=block_heads.write(name, tmp_path), backend=backend)
     target, drafter = PAIRS[name]
-    core = load_core(checkpoint(target), draft_model=drafter and checkpoint(drafter), backend="stock")
+    core = load_core(checkpoint(target), draft_model=drafter and checkpoint(drafter), backend=backend)
     if name == "other tokenizer":
         core.methods[0] = cross_tokenizer.method(core.methods[0], core.tokenizer, core.tokenizer)
     return core.variant([method for method in core.methods if method.name == name] or core.methods[:1])
@@ -115,3 +121,59 @@ def test_a_drafter_drafts_the_same_whatever_it_has_been_through(core, monkeypatc
             np.testing.assert_allclose(ours.scores.logits, expected.scores.logits, atol=5e-3)
         sequence, prompt = moved(sequence, new, rng)
     assert resumed > 0
+
+
+WITH_WEIGHTS = [name for name in (*PAIRS, *PUBLISHED, *SLIDING_BLOCK_HEADS) if name not in ("ngram", "suffix")]
+
+
+def drafted(core, prompts, budgets):
+    """Returns a function that drafts after each prompt, all in one call. The drafters have caught up before it."""
+    method = core.methods[0]
+    sequences = [core.sequences(core.defaults.updated({"method": method.name}))() for _ in prompts]
+    for sequence, prompt in zip(sequences, prompts, strict=True):
+        sequence.prefill(prompt, 64)
+        sequence.drafters.catch_up()
+    drafters = [sequence.drafters.wake(method.name) for sequence in sequences]
+    samplers = [Sampler(core.defaults, core.target.vocab_size, sequence.tokens) for sequence in sequences]
+    return lambda: drafters[0].propose_batch(drafters, budgets, samplers)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", WITH_WEIGHTS)
+def test_a_batch_drafts_what_each_sequence_would_alone(checkpoint, tmp_path, name, backend):
+    core = loaded(name, checkpoint, tmp_path, backend)
+    prompts = [PROMPT[:7], PROMPT, PROMPT[2:7], PROMPT[::-1]]
+    nodes = 5 if core.methods[0].supports_trees else 0
+    budgets = [Budget(1), Budget(3), Budget(3, nodes), Budget(3, stop_rule=lambda seen: (True, len(seen) < 2))]
+    for prompt, budget, ours in zip(prompts, budgets, drafted(core, prompts, budgets)(), strict=True):
+        (alone,) = drafted(core, [prompt], [budget])()
+        assert ours.tokens.tolist() == alone.tokens.tolist()
+        assert (ours.tree and ours.tree.parents) == (alone.tree and alone.tree.parents)
+        if alone.scores:
+            np.testing.assert_allclose(ours.scores.dense(256), alone.scores.dense(256), atol=2e-3)
+
+
+@pytest.mark.parametrize("name", [name for name in WITH_WEIGHTS if name != "other tokenizer"])
+def test_a_batch_reads_each_of_a_drafters_matrices_as_often_as_one_sequence(checkpoint, tmp_path, monkeypatch, name):
+    reads = Counter()
+    usual = nn.Linear.__call__
+
+    def counted(layer, x):
+        reads[id(layer.weight)] += 1
+        return usual(layer, x)
+
+    monkeypatch.setattr(nn.Linear, "__call__", counted)
+    core = loaded(name, checkpoint, tmp_path, "stock")
+    # A block head's small corrections belong to each sequence's own walk through its block.
+    modules = core.methods[0].network.named_modules()
+    walked = {id(layer.get("weight")) for path, layer in modules if path.startswith(("candidate_sel", "markov_head"))}
+
+    def count(sequences):
+        propose = drafted(core, [PROMPT[start:] for start in range(sequences)], [Budget(3)] * sequences)
+        reads.clear()
+        propose()
+        return {matrix: times for matrix, times in reads.items() if matrix not in walked}
+
+    alone = count(1)
+    assert alone and count(3) == alone

@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import simulated
+from drafting import unroll
 from hypothesis import given
 from hypothesis import strategies as st
 from support import PROMPT, plain, sequence_of
@@ -26,7 +27,6 @@ from mlxspec._decode.policy import Policy
 from mlxspec._decode.request import Request
 from mlxspec._decode.sampling import Sampler
 from mlxspec._decode.sequence import Sequence
-from mlxspec._decode.unroll import unroll
 from mlxspec._drafters import ngram
 from mlxspec._engine.conversation import Conversation
 from mlxspec._engine.load import load_core

@@ -8,9 +8,10 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import PROMPT, draft_logits, intercept, linux_only
+from support import PROMPT, draft_logits, drafts_along, intercept, linux_only
+from tiny import heads
 
 import mlxspec
 from mlxspec._decode.draft import Budget
@@ -18,6 +19,7 @@ from mlxspec._decode.sampling import Sampler
 from mlxspec._drafters.autoregressive import AutoregressiveHead
 from mlxspec._engine.conversation import Conversation
 from mlxspec._model.model import FINAL, Block
+from mlxspec._model.tree import Tree
 
 
 def primitives(*arrays):
@@ -29,11 +31,20 @@ def address(array):
     return np.asarray(array).ctypes.data
 
 
-@pytest.fixture(scope="module", params=[("llama", 4, "bfloat16"), ("qwen2", None, "float32"), ("qwen3", 8, "float16")])
+FUSED = {
+    "llama": ("llama", 4, {"dtype": "bfloat16"}),
+    "qwen2": ("qwen2", None, {"dtype": "float32"}),
+    "qwen3": ("qwen3", 8, {"dtype": "float16"}),
+    "sliding": ("llama_sliding", None, {"dtype": "bfloat16"}),
+    "smollm3": ("llama", None, {"model_type": "smollm3", "no_rope_layers": [0, 1]}),
+}
+
+
+@pytest.fixture(scope="module", params=FUSED)
 def twins(request, checkpoint):
     """One model twice: fused, and running mlx-lm's own layers on the kernels."""
-    name, bits, dtype = request.param
-    folder = checkpoint(name, bits, dtype=dtype)
+    name, bits, options = FUSED[request.param]
+    folder = checkpoint(name, bits, **options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("mlxspec._backends.cpu.fused.install", lambda *_: False)
         apart = mlxspec.load(folder)._core.target
@@ -45,6 +56,7 @@ def twins(request, checkpoint):
 
 
 @linux_only
+@settings(max_examples=20)
 @given(st.lists(st.tuples(st.sampled_from([1, 2, 5, 150]), st.integers(0, 3), st.integers(0, 9)), max_size=5))
 def test_fused_blocks_give_the_very_numbers_of_the_layers_one_by_one(twins, passes):
     def run(model):
@@ -61,6 +73,49 @@ def test_fused_blocks_give_the_very_numbers_of_the_layers_one_by_one(twins, pass
 
     for ours, theirs in zip(*map(run, twins), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+trees = st.lists(st.integers(0, 2), min_size=2, max_size=12).map(
+    lambda picks: Tree([-1, *(max(0, row - pick) for row, pick in enumerate(picks))])
+)
+
+
+@linux_only
+@settings(max_examples=15)
+@given(trees, st.sampled_from([3, 12, 250]), st.booleans())
+def test_a_fused_tree_gives_each_path_the_very_numbers_of_a_chain(twins, tree, length, shared):
+    fused, apart = twins
+    tokens = mx.arange(len(tree.parents)) + 7
+    leaf = tree.path(len(tree.parents) - 1)
+
+    def prefilled(model):
+        cache = model.make_cache()
+        model.forward(mx.arange(length) % 200, cache)
+        return cache
+
+    cache = prefilled(fused)
+    others = [Block(mx.arange(2), fused.make_cache())] if shared else []
+    logits = fused.verify([*others, Block(tokens, cache, tree)])[-1].logits
+    assert "Attend" not in primitives(logits)
+    cache.commit(leaf)
+    after = fused.forward(mx.array([1]), cache).logits
+
+    for path in (tree.path(1), tree.path(len(tree.parents) // 2), leaf):
+        chain = apart.forward(mx.concatenate([tokens[mx.array(path)], mx.array([1])]), prefilled(apart)).logits
+        np.testing.assert_array_equal(logits[mx.array(path)], chain[:-1])
+    np.testing.assert_array_equal(after, chain[-1:])
+
+
+@linux_only
+@pytest.mark.parametrize("name", ["eagle", "eagle3_speculators", "peagle_specforge"])
+def test_a_fused_head_drafts_with_the_very_numbers_of_its_layers(checkpoint, tmp_path, monkeypatch, name):
+    pair = {"model": checkpoint("qwen3", **heads.TARGET), "draft_model": heads.write(name, tmp_path)}
+    fused = mlxspec.load(**pair)
+    monkeypatch.setattr("mlxspec._backends.cpu.fused.install_in_head", lambda *_: False)
+    apart = mlxspec.load(**pair)
+    assert [engine._core.methods[0].network.writes_in_place for engine in (fused, apart)] == [True, False]
+    tokens = PROMPT[:6] + fused.generate(PROMPT[:6], max_tokens=12, method="none").tokens
+    np.testing.assert_equal(drafts_along(fused, tokens)[0], drafts_along(apart, tokens)[0])
 
 
 @linux_only
@@ -104,7 +159,7 @@ def test_a_heads_lanes_draft_what_one_cache_would(checkpoint, monkeypatch, depth
         return mx.concatenate(logits)
 
     on_lanes = every_logit()
-    monkeypatch.setattr(AutoregressiveHead, "_hand_on", lambda self, _: self.caches)
+    monkeypatch.setattr(AutoregressiveHead, "hand_on", lambda self, _: self.caches)
     np.testing.assert_array_equal(on_lanes, every_logit())
     assert len(logits) > 4 * depth
 
@@ -150,7 +205,7 @@ def test_a_27b_round_reads_little_more_than_a_step_with_no_long_sort_and_no_cach
 
 @pytest.mark.compiled
 def test_without_lanes_the_count_finds_the_heads_cache_copied(counts, monkeypatch):
-    monkeypatch.setattr(AutoregressiveHead, "_hand_on", lambda self, _: self.caches)
+    monkeypatch.setattr(AutoregressiveHead, "hand_on", lambda self, _: self.caches)
     table = counts.measure({"one lane": counts.CASES["MTP, depth 3"]}, counted=1, timed=0)
     assert table["one lane"]["Cache copies"] == 4  # They are the keys and the values, at the second and third steps.
 

@@ -151,6 +151,20 @@ def test_argmax_takes_the_first_of_equals(kernels, width):
     assert kernels.native.argmax(mx.full((1, width), np.nan)).tolist() == [0]
 
 
+@given(seeds, st.integers(1, 700), st.integers(1, 40))
+def test_top_k_and_logsumexp(kernels, seed, width, count):
+    random = np.random.default_rng(seed)
+    x = random.integers(-30, 5, (3, width)).astype(np.float32)  # so with ties
+    x[1, random.random(width) < 0.9] = -np.inf
+    x[2, -1] = np.nan
+    columns = np.array(kernels.top_k(mx.array(x), count))
+    np.testing.assert_array_equal(columns[:2], np.argsort(-x[:2], kind="stable")[:, :count])
+    assert 0 <= columns.min() <= columns.max() < width
+    with np.errstate(invalid="ignore"):
+        expected = np.logaddexp.reduce(x.astype(np.float64), axis=-1, keepdims=True)
+    np.testing.assert_allclose(kernels.logsumexp(mx.array(x)), expected, atol=1e-5)
+
+
 def test_gumbel_noise_has_its_distribution_and_no_pattern(kernels):
     keys = [(7, 1), (7, 2), (8, 1), (0, 0)]
     noise = np.array([kernels.native.gumbel((3, 33_333), key=mx.array(key, mx.uint32)) for key in keys], np.float64)
@@ -165,6 +179,7 @@ def test_gumbel_noise_has_its_distribution_and_no_pattern(kernels):
     ("compiler", "flags", "isa"),
     [
         ("g++", "-march=haswell", "AVX2"),
+        pytest.param("g++", "-march=skylake-avx512", "AVX-512", marks=pytest.mark.slow),
         pytest.param("aarch64-linux-gnu-g++", "-march=armv8-a", "NEON", marks=pytest.mark.slow),
         ("aarch64-linux-gnu-g++", "-march=armv8.2-a+dotprod", "NEON"),
     ],
@@ -173,6 +188,8 @@ def test_other_instruction_sets(tmp_path, compiler, flags, isa):
     emulator = ["qemu-aarch64"] if isa == "NEON" else []
     if platform.machine() != "x86_64" or not all(map(shutil.which, [compiler, *emulator])):
         pytest.skip(f"needs an x86 machine with {' and '.join([compiler, *emulator])}")
+    if isa == "AVX-512" and "avx512bw" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("needs a CPU with AVX-512")
     source, program = Path(__file__).with_name("kernels_check.cpp"), tmp_path / "check"
     subprocess.run([compiler, *build.FLAGS, flags, "-static", f"-I{build.SOURCES}", source, "-o", program], check=True)
     assert subprocess.run([*emulator, program], capture_output=True, text=True).stdout == f"{isa}: 0 wrong\n"

@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import tiny
+from drafting import unroll
 from hypothesis import given
 from hypothesis import strategies as st
 from mlx_lm import sample_utils
@@ -15,11 +16,11 @@ from support import END, PROMPT, SETTINGS, chi_squared_fits, plain, script, stoc
 
 import mlxspec
 from mlxspec._backends import choose
+from mlxspec._backends.selection import SORT_WHOLE, top_k
 from mlxspec._decode.accept import rejection_sample
-from mlxspec._decode.candidates import SORT_WHOLE, Candidates, top_k
+from mlxspec._decode.candidates import Candidates
 from mlxspec._decode.draft import Budget, Draft
 from mlxspec._decode.sampling import Sampler
-from mlxspec._decode.unroll import unroll
 from mlxspec._engine.conversation import Conversation
 from mlxspec._options import Options
 

@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import tiny
+from drafting import unroll
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlx_lm.models.cache import make_prompt_cache
@@ -17,7 +18,6 @@ import mlxspec
 from mlxspec._backends import choose
 from mlxspec._decode.draft import Budget
 from mlxspec._decode.sampling import Sampler
-from mlxspec._decode.unroll import unroll
 from mlxspec._model import delta_tree
 from mlxspec._model import tree as trees
 from mlxspec._model.cache import KVQuantization

@@ -13,6 +13,7 @@ from mlx_lm.models import base
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from .._views import Bindings
+from .selection import top_k
 
 SHORT_BLOCK = 65  # The longest verify pass has this many rows. Anything longer is a prompt.
 # The CPU kernels gain nothing from longer prefill chunks, whose float32 activations would cost gigabytes.
@@ -32,6 +33,12 @@ class PrefillShape:
     has_experts: bool
 
 
+@dataclass(frozen=True)
+class FusedPass:
+    caches: list[Any]  # For each layer in turn, it has each sequence's cache.
+    sequences: list[tuple[int, int, list[int]]]  # Each has its length so far, its rows, and its tree's parents.
+
+
 class FusedHost(Protocol):
     """What fused layers need from the model that they run in."""
 
@@ -40,8 +47,8 @@ class FusedHost(Protocol):
 
     def report(self, tap: int, states: mx.array) -> None: ...
 
-    def plain_pass(self, caches: Any, rows: int) -> tuple[list[Any], list[int]] | None:
-        """Each layer's plain cache for each sequence, and each sequence's rows. None if the pass needs more."""
+    def fused_pass(self, caches: Any, rows: int) -> FusedPass | None:
+        """Describe the pass that is being built, or return None if fused layers cannot use its caches."""
 
 
 def _gather_mm(x: mx.array, w: mx.array, **indices: Any) -> mx.array:
@@ -59,12 +66,16 @@ class Backend:
     submits_early = False  # It gains from being given a verify pass's first layers while the rest are being built.
     max_prefill_step = sys.maxsize
     fused_head_widths: Collection[int] = ()  # Attention on heads this wide never stores a chunk's scores.
+    # If it has this, one call commits a tree's path in every unquantized KV cache. See `kv.commit_all`.
+    keep_rows: Callable[[list[mx.array], list[int], list[int]], list[mx.array]] | None = None
 
     def __init__(self) -> None:
         self.fast: Any = mx.fast
         self.gumbel: Any = mx.random.gumbel
         self.softmax: Any = partial(mx.softmax, axis=-1)
         self.argmax: Any = lambda x: mx.argmax(x, axis=-1).astype(mx.int32)
+        self.logsumexp: Any = partial(mx.logsumexp, axis=-1, keepdims=True)
+        self.top_k: Any = top_k
 
     def gumbel_at(self, size: int, key: mx.array, places: mx.array) -> mx.array:
         """Return `gumbel((size,), key=key)[places]`. The logarithms are most of its cost, and only these are taken."""
@@ -99,6 +110,10 @@ class Backend:
 
     def fuse(self, network: nn.Module, host: FusedHost) -> bool:
         """Make a loaded view run whole layers in one call, if this back end can. Returns whether it does."""
+        return False
+
+    def fuse_head(self, head: nn.Module, host: FusedHost) -> bool:
+        """Do the same for each layer of a draft head."""
         return False
 
     def linear(self, weight: mx.array) -> Callable[[mx.array], mx.array]:

@@ -1,11 +1,12 @@
-"""Short lists of tokens with their logits, and how to find the best tokens of a row without sorting all of it."""
+"""Short lists of tokens with their logits."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
 
-SORT_WHOLE = 2048  # Metal sorts a row of up to this many values in one dispatch.
+from .._backends import selection
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Candidates:
         """Pick each candidate's entry out of an array [rows or 1, vocabulary]."""
         return by_token if self.ids is None else mx.take_along_axis(by_token, self.ids, axis=-1)
 
-    def best(self, count: int) -> "Candidates":
+    def best(self, count: int, top_k: Callable[[mx.array, int], mx.array] = selection.top_k) -> "Candidates":
         """Return each row's `count` likeliest candidates, the likeliest first."""
         columns = top_k(self.logits, count)
         return Candidates(mx.take_along_axis(self.logits, columns, axis=-1), self.tokens_at(columns))
@@ -54,29 +55,3 @@ class Candidates:
         nothing = mx.full((rows, vocab_size), -math.inf, self.logits.dtype)
         # A masked candidate may repeat the id of a real one, and must not overwrite it.
         return nothing.at[mx.arange(rows)[:, None], self.ids].maximum(self.logits)
-
-
-def top_k(logits: mx.array, count: int) -> mx.array:
-    """Return the columns of each row's `count` greatest values, the greatest first. The lower column wins a tie.
-
-    On Metal, `argpartition` sorts the whole row. The greatest values lie in the `count` blocks that have the
-    greatest maxima, so only the maxima and those blocks are sorted.
-    """
-    rows, size = logits.shape
-    if size <= max(SORT_WHOLE, 4 * count):
-        return _descending(logits, count)
-    block = 2 ** math.ceil(math.log2(size / count) / 2)
-    if size % block:
-        logits = mx.pad(logits, [(0, 0), (0, -size % block)], constant_values=-math.inf)
-    maxima = logits.reshape(rows, -1, block).max(axis=-1)
-    blocks = mx.sort(_descending(maxima, count), axis=-1)  # They go back into order, which decides the ties.
-    columns = (blocks[:, :, None] * block + mx.arange(block)).reshape(rows, -1)
-    best = _descending(mx.take_along_axis(logits, columns, axis=-1), count)
-    chosen = mx.take_along_axis(columns, best, axis=-1)
-    # Only a row with NaN in it can choose the padding.
-    return mx.minimum(chosen, size - 1) if size % block else chosen
-
-
-def _descending(values: mx.array, count: int) -> mx.array:
-    """MLX's sort is stable."""
-    return mx.argsort(-values, axis=-1)[:, :count].astype(mx.int32)

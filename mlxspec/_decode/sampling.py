@@ -56,7 +56,7 @@ class Sampler:
 
         reply_start = self.prompt_length if whole_reply_penalties else None
         self._penalties = Penalties(options, vocab_size, history, reply_start)
-        self._truncation = Truncation(options, vocab_size, xtc_spared)
+        self._truncation = Truncation(options, vocab_size, xtc_spared, self.backend)
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
         self._noise: dict[int, mx.array] = {}
         self._draws = 0

@@ -5,12 +5,14 @@ from collections.abc import Collection
 
 import mlx.core as mx
 
+from .._backends.base import Backend
 from .._options import Options
 from .candidates import Candidates
 
 
 class Truncation:
-    def __init__(self, options: Options, vocab_size: int, xtc_spared: Collection[int]) -> None:
+    def __init__(self, options: Options, vocab_size: int, xtc_spared: Collection[int], backend: Backend) -> None:
+        self.backend = backend
         self.options = options
         self.top_p = options.top_p if 0 < options.top_p < 1 else None
         self.top_k = options.top_k if 0 < options.top_k < vocab_size else None
@@ -34,15 +36,15 @@ class Truncation:
             applies = candidates.select(self._removable) & mx.array(xtc_rows)[:, None]
             x = mx.where(applies & _top_choices(x, self.options.xtc_threshold), -math.inf, x)
         survivors = Candidates(x, candidates.ids)
-        return survivors.best(self.top_k) if self.top_k else survivors
+        return survivors.best(self.top_k, self.backend.top_k) if self.top_k else survivors
 
     def _shortlist(self, candidates: Candidates, count: int) -> Candidates:
         """Top-k can come first, since each rule keeps the likeliest tokens. Top-p needs only the whole row's mass."""
-        best = candidates.best(count)
+        best = candidates.best(count, self.backend.top_k)
         peak = best.logits[:, :1]
         x = best.logits - peak
         if self.top_p:
-            mass = mx.exp(mx.logsumexp(candidates.logits, axis=-1, keepdims=True) - peak)
+            mass = mx.exp(self.backend.logsumexp(candidates.logits) - peak)
             x = _drop_below(x, _top_p_floor(x, self.top_p, mass))
         return Candidates(self._min_p(x), best.ids)
 

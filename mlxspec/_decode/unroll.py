@@ -1,12 +1,13 @@
 """From a drafter's logits to a draft: a chain on the device, or a tree grown by path probability."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import mlx.core as mx
-import numpy as np
 
+from .._backends.base import Backend
 from .._model.tree import Tree
 from .candidates import Candidates
 from .draft import Budget, Draft
@@ -24,27 +25,58 @@ class Fork:
     tree: Tree  # It holds all the rows that this round's steps have run.
 
 
-# A step returns the logits [rows, vocabulary] after each of some tokens.
-Step = Callable[[mx.array, Fork | None], mx.array]
+@dataclass(frozen=True)
+class Front:
+    """The tokens that a sequence's next step runs."""
+
+    tokens: mx.array
+    fork: Fork | None = None
+
+    @property
+    def tree(self) -> Tree | None:
+        return self.fork.tree if self.fork else None
+
+    def continuing(self, states: mx.array) -> mx.array:
+        """Pick for each token, from the states [1, rows, width] of the step before, the row that it continues."""
+        return states[:, self.fork.sources] if self.fork else states
 
 
-def unroll(
+# A draft in the making. It yields each front, is sent the logits [rows, vocabulary] after it, and returns the draft.
+Growth = Generator[Front, mx.array, Draft]
+Key = TypeVar("Key")
+
+
+def grow(
     tokens: list[int],
     budget: Budget,
     sampler: Sampler,
     logits: mx.array,
-    step: Step,
     beam: int = BEAM,
     abandon_step: Callable[[], None] | None = None,
-) -> Draft:
-    """`logits` [1, vocabulary] follow the root. With a `beam` of 1, `step` only ever sees a chain.
+) -> Growth:
+    """`logits` [1, vocabulary] follow the root. With a `beam` of 1, the fronts make a chain.
 
     A stop rule makes the host wait for each draft token. If the drafter can cheaply abandon a step that was built
     and never run, it gives `abandon_step`. Each step is then built while the device runs the one before.
     """
     if budget.nodes:
-        return _tree(tokens, budget, sampler, logits, step, beam)
-    return _chain(tokens, budget, sampler, logits, step, abandon_step)
+        return _tree(tokens, budget, sampler, logits, beam)
+    return _chain(tokens, budget, sampler, logits, abandon_step)
+
+
+def unroll(growths: dict[Key, Growth], step: Callable[[dict[Key, Front]], list[mx.array]]) -> list[Draft]:
+    """Finish several sequences' drafts. Each `step` runs the fronts of all those that are still growing."""
+    drafts = {}
+    logits: dict[Key, mx.array | None] = dict.fromkeys(growths)
+    while logits:
+        fronts = {}
+        for key, own in logits.items():
+            try:
+                fronts[key] = next(growths[key]) if own is None else growths[key].send(own)
+            except StopIteration as finished:
+                drafts[key] = finished.value
+        logits = dict(zip(fronts, step(fronts), strict=True)) if fronts else {}
+    return [drafts[key] for key in growths]
 
 
 @dataclass(frozen=True)
@@ -58,13 +90,8 @@ class _Link:
 
 
 def _chain(
-    tokens: list[int],
-    budget: Budget,
-    sampler: Sampler,
-    logits: mx.array,
-    step: Step,
-    abandon_step: Callable[[], None] | None,
-) -> Draft:
+    tokens: list[int], budget: Budget, sampler: Sampler, logits: mx.array, abandon_step: Callable[[], None] | None
+) -> Growth:
     root = mx.array(tokens[-1:])
     start = len(tokens) - 1
 
@@ -74,9 +101,6 @@ def _chain(
         token = sampler.draw(scores, positions)
         confidence = sampler.confidences(scores, positions) if budget.stop_rule else None
         return _Link(mx.concatenate([block, token]), token, scores, confidence)
-
-    def following(link: _Link) -> _Link:
-        return drawn(link.block, step(link.token, None))
 
     kept: list[_Link] = []
     confidences: list[float] = []
@@ -89,7 +113,7 @@ def _chain(
         ahead = None
         if budget.stop_rule and link.confidence is not None:
             if more and abandon_step:
-                ahead = following(link)
+                ahead = drawn(link.block, (yield Front(link.token)))
             confidences += read_confidences(link.confidence)
             keep, wants_more = budget.stop_rule(confidences)
             more = more and wants_more
@@ -99,7 +123,7 @@ def _chain(
             if ahead and abandon_step:
                 abandon_step()
             break
-        link = ahead or following(link)
+        link = ahead or drawn(link.block, (yield Front(link.token)))
 
     if not kept:
         return Draft(root, confidences=confidences)
@@ -134,17 +158,18 @@ def as_draft(root: Node, draft_tokens: list[Node]) -> Draft:
     return Draft(mx.array([node.token for node in nodes]), tree=None if is_chain else Tree(parents))
 
 
-def _tree(tokens: list[int], budget: Budget, sampler: Sampler, logits: mx.array, step: Step, beam: int) -> Draft:
+def _tree(tokens: list[int], budget: Budget, sampler: Sampler, logits: mx.array, beam: int) -> Growth:
     """Grow a tree level by level, with one host read for each."""
     root = Node(tokens[-1])
     start = len(tokens) - 1
     kept: list[Node] = []
     front = [root]  # The rows of `logits` follow these nodes.
-    stepped: list[Node] = []  # These are all the nodes that `step` has been given.
+    stepped: list[Node] = []  # These are all the nodes that the steps have run.
     for depth in range(1, budget.depth + 1):
         scores = sampler.scores_after(logits, [node.path() for node in front], start)
         # With the target's own noise added, the likeliest children are the likeliest to be its samples.
-        children = _children(front, sampler.perturbed(scores, [start + depth] * len(front)), budget.nodes)
+        scores = sampler.perturbed(scores, [start + depth] * len(front))
+        children = _children(front, scores, budget.nodes, sampler.backend)
         kept = likeliest(kept + children, budget.nodes)
         chosen = [node for node in kept if node in children][:beam]
         if depth == budget.depth or not chosen:
@@ -155,7 +180,7 @@ def _tree(tokens: list[int], budget: Budget, sampler: Sampler, logits: mx.array,
             parents = [_index(stepped, node.parent) for node in stepped]
             fork = Fork(mx.array([_index(front, node.parent) for node in chosen]), Tree(parents, len(chosen)))
         front = chosen
-        logits = step(mx.array([node.token for node in chosen]), fork)
+        logits = yield Front(mx.array([node.token for node in chosen]), fork)
     return as_draft(root, kept)
 
 
@@ -163,19 +188,16 @@ def _index(nodes: list[Node], node: Node | None) -> int:
     return nodes.index(node) if node in nodes else -1
 
 
-def _children(parents: list[Node], scores: Candidates, count: int) -> list[Node]:
-    """Return up to `count` children of each parent, from its row of `scores`."""
-    mx.eval(scores.logits, scores.ids)
-    ids = None if scores.ids is None else np.asarray(scores.ids)
-    children = []
-    for row, (parent, logits) in enumerate(zip(parents, np.asarray(scores.logits), strict=True)):
-        peak = logits.max()
-        if not math.isfinite(peak):
-            continue
-        columns = np.flatnonzero(logits > peak - NEGLIGIBLE)
-        tokens = columns if ids is None else ids[row, columns]
-        weights = np.exp(logits[columns] - peak)
-        chances = weights / weights.sum()
-        for best in np.argsort(-weights, kind="stable")[:count]:
-            children.append(Node(int(tokens[best]), parent, parent.chance * float(chances[best])))
-    return children
+def _children(parents: list[Node], scores: Candidates, count: int, backend: Backend) -> list[Node]:
+    """Return up to `count` children of each parent, from its row of `scores`. The host reads only those."""
+    best = scores.best(count, backend.top_k)
+    assert best.ids is not None
+    log_chances = best.logits - backend.logsumexp(scores.logits)
+    mx.eval(best.ids, log_chances)
+    rows: Any = zip(parents, best.ids.tolist(), log_chances.tolist(), strict=True)  # type: ignore[arg-type]
+    return [
+        Node(token, parent, parent.chance * math.exp(min(value, 0)))
+        for parent, tokens, values in rows
+        for token, value in zip(tokens, values, strict=True)
+        if value > values[0] - NEGLIGIBLE  # This is false throughout a row that holds NaN.
+    ]

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
+from typing import Any, Self
 
 import mlx.core as mx
 
-from .._decode.draft import Budget, Draft, Drafter
+from .._decode.draft import Budget, Draft
 from .._decode.sampling import Sampler
-from .._decode.unroll import Fork, unroll
+from .._decode.unroll import Front, Growth, grow, unroll
+from .._model.batch import Packing
 from .._model.cache import Cache
-from .._model.context import forward_context
 from .._model.kv import PlainCache
 from .._model.state import Snapshot
+from .._model.tree import Tree
+from .batched import BatchedDrafter
 from .layer_state import restore_layers, snapshot_layers
-from .vocabulary import Scorer
+from .vocabulary import Scorer, score
 
 LANES = 3
 USUAL_ROWS = 8  # A first step catches up on this many positions at no extra cost.
@@ -26,12 +28,37 @@ class Steps:
 
     features: Callable[[dict[int, mx.array]], mx.array]  # This takes the target's hidden states, by tap.
     # This takes tokens, features and caches. It returns what the output matrix reads, and the next row's features.
-    run: Callable[[mx.array, mx.array, list[PlainCache]], tuple[mx.array, mx.array]]
+    run: Callable[[mx.array, mx.array, list[Any]], tuple[mx.array, mx.array]]
     output: Scorer
-    layers: int = 1
+    layers: int
+    shares_passes: bool  # Whether several sequences' rows can go through `run` together.
+    writes_in_place: bool  # Whether it needs only one lane.
+
+    def run_together(self, blocks: list["Rows"]) -> list[tuple[mx.array, mx.array]]:
+        """Run each sequence's rows. Returns its two results of `run`."""
+        rows = Packing([block.tokens.size for block in blocks], [block.tree for block in blocks])
+        # A head may treat a sequence's first row specially, and it cannot find that row in a shared pass.
+        if rows.is_shared and not (self.shares_passes and all(block.caches[0].offset for block in blocks)):
+            return [self.run_together([block])[0] for block in blocks]
+        tokens = rows.join([block.tokens for block in blocks])
+        features = rows.join([block.features for block in blocks], axis=1)
+        caches = [rows.each(layer) for layer in zip(*(block.caches for block in blocks), strict=True)]
+        with rows.context():
+            states, features = self.run(tokens, features, caches)
+        return list(zip(rows.split(states[0]), rows.split(features, axis=1), strict=True))
 
 
-class AutoregressiveHead(Drafter):
+@dataclass(frozen=True)
+class Rows:
+    """One sequence's part of a step."""
+
+    tokens: mx.array
+    features: mx.array
+    caches: list[PlainCache]
+    tree: Tree | None = None
+
+
+class AutoregressiveHead(BatchedDrafter):
     """Row i of the head's cache is made from the target's features at position i and token i + 1.
 
     Rows made from the head's own features last one round. True features replace them, accepted or not.
@@ -54,15 +81,18 @@ class AutoregressiveHead(Drafter):
         self._free_lanes()
 
     def _free_lanes(self) -> None:
-        self.spare = [[PlainCache() for _ in self.caches] for _ in range(LANES - 1)]
+        spare = 0 if self.steps.writes_in_place else LANES - 1
+        self.spare = [[PlainCache() for _ in self.caches] for _ in range(spare)]
         self.spare_rows = [0] * len(self.spare)  # The true rows in each.
 
     @property
     def lanes(self) -> list[list[PlainCache]]:
         return [self.caches, *self.spare]
 
-    def _hand_on(self, step: int) -> list[PlainCache]:
+    def hand_on(self, step: int) -> list[PlainCache]:
         """The caches for a later step of this round, up to date."""
+        if not self.spare:
+            return self.caches
         lane = step % LANES
         known = self.rows if step >= LANES else self.spare_rows[lane - 1]
         for source, cache in zip(self.lanes[lane - 1], self.lanes[lane], strict=True):
@@ -78,8 +108,8 @@ class AutoregressiveHead(Drafter):
     def behind(self) -> int:
         return max(0, len(self.tokens) - self.rows - 1 - USUAL_ROWS)
 
-    def take_waiting(self) -> tuple[mx.array, mx.array]:
-        """The tokens and features of the true rows that the caches lack, which must be run next."""
+    def take_waiting(self) -> Rows:
+        """The true rows that the caches lack, which must be run next."""
         if not self.waiting:  # A draft starts from the last true row's output, so that row is run again.
             assert self.newest is not None
             self.waiting = [self.newest]
@@ -90,40 +120,30 @@ class AutoregressiveHead(Drafter):
         self.waiting = []
         tokens = mx.array(self.tokens[self.rows + 1 : self.rows + 1 + features.shape[1]])
         self.rows += tokens.size
-        return tokens, features
+        return Rows(tokens, features, self.caches)
 
     def prefill(self) -> list[mx.array]:
         if self.waiting:
-            tokens, features = self.take_waiting()
-            self.newest = features[:, -1:]
-            self.steps.run(tokens, features, self.caches)
+            rows = self.take_waiting()
+            self.newest = rows.features[:, -1:]
+            self.steps.run(rows.tokens, rows.features, self.caches)
         return [array for cache in self.caches if cache.offset for array in (cache.keys, cache.values)]
 
-    def propose(self, budget: Budget, sampler: Sampler) -> Draft:
-        state, features = (rows[:, -1:] for rows in self.steps.run(*self.take_waiting(), self.caches))
-        lanes = map(self._hand_on, count(1))
-        caches = self.caches
-        inputs: list[mx.array] = []  # The tokens that each later step was given, which the step before it drew.
+    @classmethod
+    def propose_batch(cls, drafters: list[Self], budgets: list[Budget], samplers: list[Sampler]) -> list[Draft]:
+        steps = drafters[0].steps
+        results = steps.run_together([drafter.take_waiting() for drafter in drafters])
+        logits = score([drafter.logits for drafter in drafters], [states[-1:] for states, _ in results])
+        features = [features[:, -1:] for _, features in results]
+        rounds = list(map(_Drafting, drafters, budgets, samplers, features))
 
-        def step(tokens: mx.array, fork: Fork | None) -> mx.array:
-            nonlocal features, caches
-            inputs.append(tokens)
-            if len(inputs) >= LANES and sampler.backend.submits_early and not budget.stop_rule:
-                # This lane's last reader must be done. The step after that one keeps the device busy meanwhile.
-                mx.eval(inputs[1 - LANES])
-            caches = next(lanes)
-            with forward_context(fork.tree if fork else None):
-                state, features = self.steps.run(tokens, features[:, fork.sources] if fork else features, caches)
-            return self.logits(state[0])
+        def step(fronts: dict[_Drafting, Front]) -> list[mx.array]:
+            results = steps.run_together([drafting.next_rows(front) for drafting, front in fronts.items()])
+            for drafting, (_, features) in zip(fronts, results, strict=True):
+                drafting.features = features
+            return score([drafting.drafter.logits for drafting in fronts], [states for states, _ in results])
 
-        def abandon_step() -> None:
-            """Its keys and values are written all the same. Left lazy, they would make the next write copy a lane."""
-            mx.async_eval([cache.arrays() for cache in caches])
-
-        # With one layer, those keys and values are a small part of a step.
-        builds_ahead = sampler.backend.submits_early and self.steps.layers == 1
-        logits = self.logits(state[0])
-        return unroll(self.tokens, budget, sampler, logits, step, abandon_step=abandon_step if builds_ahead else None)
+        return unroll({drafting: drafting.grow(first) for drafting, first in zip(rounds, logits, strict=True)}, step)
 
     def rewind(self, length: int) -> None:
         self.prefill()
@@ -144,3 +164,33 @@ class AutoregressiveHead(Drafter):
     def nbytes(self) -> int:
         caches = sum(cache.nbytes for lane in self.lanes for cache in lane)
         return caches + sum(features.nbytes for features in self.waiting)
+
+
+class _Drafting:
+    """One sequence's later steps in one round."""
+
+    def __init__(self, drafter: AutoregressiveHead, budget: Budget, sampler: Sampler, features: mx.array) -> None:
+        self.drafter = drafter
+        self.budget = budget
+        self.sampler = sampler
+        self.features = features  # The last step gave these.
+        self.caches = drafter.caches  # The last step wrote to these.
+        self.inputs: list[mx.array] = []  # The tokens that each step was given, which the step before it drew.
+
+    def grow(self, logits: mx.array) -> Growth:
+        # With one layer, the keys and values of an abandoned step are a small part of it.
+        builds_ahead = self.sampler.backend.submits_early and self.drafter.steps.layers == 1
+        abandon_step = self._abandon_step if builds_ahead else None
+        return grow(self.drafter.tokens, self.budget, self.sampler, logits, abandon_step=abandon_step)
+
+    def next_rows(self, front: Front) -> Rows:
+        self.inputs.append(front.tokens)
+        if len(self.inputs) >= LANES and self.sampler.backend.submits_early and not self.budget.stop_rule:
+            # This lane's last reader must be done. The step after that one keeps the device busy meanwhile.
+            mx.eval(self.inputs[1 - LANES])
+        self.caches = self.drafter.hand_on(len(self.inputs))
+        return Rows(front.tokens, front.continuing(self.features), self.caches, front.tree)
+
+    def _abandon_step(self) -> None:
+        """Its keys and values are written all the same. Left lazy, they would make the next write copy a lane."""
+        mx.async_eval([cache.arrays() for cache in self.caches])

@@ -5,25 +5,28 @@ Their caches hold only what the target has committed, so a rejection leaves noth
 
 from collections.abc import Callable
 from functools import partial
+from typing import Self
 
 import mlx.core as mx
 
 from .._checkpoint.language_model import LanguageModel
 from .._decode.candidates import Candidates
-from .._decode.draft import MAX_CHAIN, Budget, Draft, Drafter, DrafterSpec
+from .._decode.draft import MAX_CHAIN, Budget, Draft, DrafterSpec
 from .._decode.lattice import Lattice, draft_from
 from .._decode.sampling import Sampler
 from .._heads import block, block_kinds
 from .._heads.block import BlockHead
 from .._heads.head import HeadCheckpoint
+from .._model.batch import Packing
 from .._model.cache import Cache
 from .._model.config import text_config
 from .._model.model import Model
 from .._model.state import Snapshot
+from .batched import BatchedDrafter
 from .block_lattices import MarkovLattice, SelectorLattice
 from .head_format import HeadFormat, target_shape
 from .layer_state import restore_layers, snapshot_layers
-from .vocabulary import Scorer
+from .vocabulary import Scorer, score, whole
 
 LATTICES: dict[str, Callable[[BlockHead, mx.array, Candidates], Lattice]] = {
     "dflash": lambda head, states, rows: Lattice(rows),
@@ -32,7 +35,7 @@ LATTICES: dict[str, Callable[[BlockHead, mx.array, Candidates], Lattice]] = {
 }
 
 
-class BlockDrafter(Drafter):
+class BlockDrafter(BatchedDrafter):
     def __init__(
         self,
         head: BlockHead,
@@ -47,7 +50,7 @@ class BlockDrafter(Drafter):
         self.head = head
         self.target = target
         self.first_row = 1 - head.config.first_row if other_anchor else head.config.first_row
-        self.shared_output = None if "lm_head" in head else output(tokens)
+        self.logits = (whole(head.lm_head) if "lm_head" in head else output)(tokens)
         self.caches = head.make_caches()
         self.needs_checkpoints = any(cache.needs_checkpoints for cache in self.caches)
 
@@ -60,18 +63,31 @@ class BlockDrafter(Drafter):
     def prefill(self) -> list[mx.array]:
         return [array for cache in self.caches for array in cache.arrays()]
 
-    def propose(self, budget: Budget, sampler: Sampler) -> Draft:
-        return draft_from(self.lattice(budget.depth), self.tokens, budget, sampler)
+    @classmethod
+    def propose_batch(cls, drafters: list[Self], budgets: list[Budget], samplers: list[Sampler]) -> list[Draft]:
+        lattices = cls.lattices(drafters, [budget.depth for budget in budgets])
+        return list(map(draft_from, lattices, [drafter.tokens for drafter in drafters], budgets, samplers))
 
-    def lattice(self, depth: int) -> Lattice:
-        """Run the block, and score up to `depth` of its rows."""
-        config = self.head.config
-        end = min(self.first_row + depth, config.block_size)
-        block = self.tokens[-1:] + [config.mask_token_id] * (self.head.block_rows(end) - 1)
-        states = self.head(self._embed(mx.array([block])), self.caches)[self.first_row : end]
-        rows = self._logits(states)
-        mx.async_eval(rows.logits)  # The output matrix runs while Python builds the walk.
-        return LATTICES[config.kind](self.head, states, rows)
+    @classmethod
+    def lattices(cls, drafters: list[Self], depths: list[int]) -> list[Lattice]:
+        """Run each sequence's block in one pass, and score up to its depth of the rows."""
+        first = drafters[0]
+        head = first.head
+        ends = [min(first.first_row + depth, head.config.block_size) for depth in depths]
+        masks = [head.config.mask_token_id] * (head.block_rows(max(ends)) - 1)
+        blocks = [token for drafter in drafters for token in (drafter.tokens[-1], *masks)]
+        rows = Packing([1 + len(masks)] * len(drafters))
+        caches = [rows.each(layer) for layer in zip(*(drafter.caches for drafter in drafters), strict=True)]
+        with rows.context():
+            states = rows.split(head(first._embed(mx.array([blocks])), caches))
+        states = [own[first.first_row : end] for own, end in zip(states, ends, strict=True)]
+
+        dtype = head.dtype if "lm_head" in head else first.target.dtype
+        logits = score([drafter.logits for drafter in drafters], [own.astype(dtype) for own in states])
+        ids = None if head.draft_ids is None else head.draft_ids[None]
+        scored = [Candidates(head.adjusted(own), ids) for own in logits]
+        mx.async_eval([own.logits for own in scored])  # The output matrix runs while Python builds the walks.
+        return [LATTICES[head.config.kind](head, *own) for own in zip(states, scored, strict=True)]
 
     def _embed(self, block: mx.array) -> mx.array:
         config = self.head.config
@@ -84,12 +100,6 @@ class BlockDrafter(Drafter):
             scale = 1.0 if config.speculators else getattr(self.target.trunk, "embed_scale", 1.0)
         return embedded.astype(self.head.dtype) * (scale * config.input_embedding_scale)
 
-    def _logits(self, states: mx.array) -> Candidates:
-        if self.shared_output is not None:
-            return Candidates(self.head.adjusted(self.shared_output(states.astype(self.target.dtype))))
-        ids = self.head.draft_ids
-        return Candidates(self.head.adjusted(self.head.lm_head(states)), None if ids is None else ids[None])
-
     def checkpoint(self) -> None:
         for cache in self.caches:
             cache.checkpoint()
@@ -101,8 +111,7 @@ class BlockDrafter(Drafter):
     def rewind(self, length: int) -> None:
         for cache in self.caches:
             cache.rewind(length)
-        if self.shared_output:
-            self.shared_output.rewind(length)
+        self.logits.rewind(length)
 
     def snapshot(self, length: int) -> Snapshot:
         return snapshot_layers(self.caches, length)

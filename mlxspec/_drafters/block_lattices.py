@@ -4,7 +4,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from .._decode.candidates import Candidates, top_k
+from .._backends.selection import top_k
+from .._decode.candidates import Candidates
 from .._decode.lattice import Lattice
 from .._heads.block import BlockHead
 from .._model import parts

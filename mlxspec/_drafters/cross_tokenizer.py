@@ -5,14 +5,15 @@ Its draft tokens are deterministic, like lookup's, so rejection sampling stays e
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
-from .._decode.draft import Budget, Draft, Drafter, DrafterSpec
+from .._decode.draft import Budget, Draft, DrafterSpec
 from .._decode.sampling import Sampler
 from .._model.cache import Cache
 from .._options import Options
 from .._text.detokenizer import Detokenizer
 from .._text.vocabulary import REPLACEMENT, Spelling, common_prefix_length, known_ids
+from .batched import BatchedDrafter
 
 CONTEXT = 16  # This many characters before some text can affect how it is tokenized.
 UNSETTLED = 128  # At most this many characters at the end are tokenized afresh each round.
@@ -26,7 +27,7 @@ def _encode_after(tokenizer: Any, before: str, text: str) -> list[int]:
     return whole[len(lead) :] if whole[: len(lead)] == lead else encode(text)
 
 
-class CrossTokenizer(Drafter):
+class CrossTokenizer(BatchedDrafter):
     def __init__(
         self, inner: DrafterSpec, ours: Any, theirs: Any, sizes: tuple[int, int], tokens: list[int], cache: Cache
     ) -> None:
@@ -64,11 +65,21 @@ class CrossTokenizer(Drafter):
     def behind(self) -> int:
         return max(0, len(self.tokens) - self.detokenized - 2)
 
-    def propose(self, budget: Budget, sampler: Sampler) -> Draft:
-        self._retokenize()
-        if not self.own:
-            return Draft.after(self.tokens)
-        draft = self.inner.propose(budget, Sampler(Options(), self.their_size, self.own))
+    @classmethod
+    def propose_batch(cls, drafters: list[Self], budgets: list[Budget], samplers: list[Sampler]) -> list[Draft]:
+        for drafter in drafters:
+            drafter._retokenize()
+        able = {drafter: budget for drafter, budget in zip(drafters, budgets, strict=True) if drafter.own}
+        drafts = {drafter: Draft.after(drafter.tokens) for drafter in drafters}
+        if able:
+            inner = [drafter.inner for drafter in able]
+            greedy = [Sampler(Options(), drafter.their_size, drafter.own) for drafter in able]
+            proposed = inner[0].propose_batch(inner, list(able.values()), greedy)
+            for (drafter, budget), draft in zip(able.items(), proposed, strict=True):
+                drafts[drafter] = drafter._translated(draft, budget)
+        return list(drafts.values())
+
+    def _translated(self, draft: Draft, budget: Budget) -> Draft:
         written = draft.tokens.tolist()
         known = self.own[-CONTEXT:]
         decode = partial(self.theirs.decode, clean_up_tokenization_spaces=False)

@@ -2,25 +2,26 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Self
 
 import mlx.core as mx
 
-from .._decode.draft import Budget, Draft, Drafter, DrafterSpec
+from .._decode.draft import Budget, Draft, DrafterSpec
 from .._decode.sampling import Sampler
-from .._decode.unroll import BEAM, Fork, unroll
+from .._decode.unroll import BEAM, Front, grow, unroll
 from .._errors import log
 from .._model.cache import Cache
-from .._model.model import FINAL, Model
+from .._model.model import FINAL, Block, Model
 from .._model.state import Snapshot
-from .._model.tree import Tree
-from .vocabulary import Scorer
+from .batched import BatchedDrafter
+from .vocabulary import Scorer, score
 
 CATCH_UP = 512  # The most tokens in one prefill chunk.
 SHORT = 8  # For up to this many tokens, logits for them all cost less than a further pass.
 IDLE_CATCH_UP = 128  # A pass in an idle moment is shorter, as a request may arrive during it.
 
 
-class SmallModel(Drafter):
+class SmallModel(BatchedDrafter):
     can_catch_up = True
 
     def __init__(self, model: Model, output: Scorer | None, tokens: list[int], cache: Cache) -> None:
@@ -30,10 +31,12 @@ class SmallModel(Drafter):
         self.trimmed = output(tokens) if output else None
         self.outgrown = False
 
-    def _run(self, tokens: mx.array, undo: int = 0, tree: Tree | None = None) -> mx.array:
-        # A target with more padding in its vocabulary can produce ids that this model has no row for.
-        result = self.model.forward(mx.minimum(tokens, self.model.vocab_size - 1), self.cache, undo, tree)
-        return self.trimmed(result.hidden[FINAL][0]) if self.trimmed else result.logits
+    def _known(self, tokens: mx.array) -> mx.array:
+        """A target with more padding in its vocabulary can produce ids that this model has no row for."""
+        return mx.minimum(tokens, self.model.vocab_size - 1)
+
+    def _prefill(self, end: int) -> None:
+        self.model.forward(self._known(mx.array(self.tokens[self.cache.length : end])), self.cache)
 
     def observe(self, hidden: dict[int, mx.array]) -> None:
         # A round commits the accepted tokens and a bonus token, so any other position was rejected.
@@ -46,40 +49,60 @@ class SmallModel(Drafter):
         end = min(len(self.tokens) - 1, self.cache.length + IDLE_CATCH_UP, self.model.context_length)
         if end <= self.cache.length:
             return False
-        self._run(mx.array(self.tokens[self.cache.length : end]))
+        self._prefill(end)
         mx.eval(self.cache.arrays())
         return True
 
-    def _next_logits(self) -> mx.array:
-        """Returns the logits after the tokens. It prefills only now, so as not to delay the first token."""
+    def _first_block(self) -> Block:
+        """The tokens that it has not run. It prefills a long stretch only now, so as not to delay the first token."""
         step = min(CATCH_UP, self.model.backend.max_prefill_step)
         while (missing := len(self.tokens) - self.cache.length) > SHORT:
-            self._run(mx.array(self.tokens[self.cache.length :][: min(step, missing - 1)]))
+            self._prefill(self.cache.length + min(step, missing - 1))
             mx.async_eval(self.cache.arrays())
-        return self._run(mx.array(self.tokens[self.cache.length :]))[-1:]
+        return Block(self._known(mx.array(self.tokens[self.cache.length :])), self.cache, undo=0)
 
-    def propose(self, budget: Budget, sampler: Sampler) -> Draft:
-        known = len(self.tokens)
-        budget = replace(budget, depth=min(budget.depth, self.model.context_length - known + 1))
-        if budget.depth <= 0:
-            if not self.outgrown:
-                log.warning(
-                    f"The draft model's context ends at {self.model.context_length} tokens, so drafting stops "
-                    "here. --method ngram has no such limit."
-                )
+    def _next_block(self, front: Front) -> Block:
+        undo = self.cache.length + front.tokens.size - len(self.tokens)
+        return Block(self._known(front.tokens), self.cache, front.tree, undo)
+
+    def _within_context(self, budget: Budget) -> Budget:
+        room = self.model.context_length - len(self.tokens) + 1
+        if room <= 0 and not self.outgrown:
             self.outgrown = True
-            return Draft.after(self.tokens)
+            log.warning(
+                f"The draft model's context ends at {self.model.context_length} tokens, so drafting stops "
+                "here. --method ngram has no such limit."
+            )
+        return budget if budget.depth <= room else replace(budget, depth=room)
 
-        def step(tokens: mx.array, fork: Fork | None) -> mx.array:
-            return self._run(tokens, self.cache.length + tokens.size - known, fork.tree if fork else None)
+    @classmethod
+    def propose_batch(cls, drafters: list[Self], budgets: list[Budget], samplers: list[Sampler]) -> list[Draft]:
+        model = drafters[0].model
 
-        logits = self._next_logits()
+        def logits_after(blocks: dict[Self, Block], rows: slice) -> list[mx.array]:
+            outputs = model.verify(list(blocks.values()))
+            if trimmed := [drafter.trimmed for drafter in blocks if drafter.trimmed]:
+                return score(trimmed, [output.hidden[FINAL][0, rows] for output in outputs])
+            return [output.logits[rows] for output in outputs]
+
+        def step(fronts: dict[Self, Front]) -> list[mx.array]:
+            return logits_after({drafter: drafter._next_block(front) for drafter, front in fronts.items()}, slice(None))
+
+        fitted = {drafter: drafter._within_context(budget) for drafter, budget in zip(drafters, budgets, strict=True)}
+        sampler_of = dict(zip(drafters, samplers, strict=True))
+        able = [drafter for drafter in drafters if fitted[drafter].depth > 0]
+        logits = logits_after({drafter: drafter._first_block() for drafter in able}, slice(-1, None))
         # A model that cannot run trees still offers alternatives along its best chain.
-        beam = BEAM if self.model.grows_trees else 1
-        draft = unroll(self.tokens, budget, sampler, logits, step, beam)
-        if budget.nodes:
-            self.cache.rewind(known)
-        return draft
+        beam = BEAM if model.grows_trees else 1
+        growths = {
+            drafter: grow(drafter.tokens, fitted[drafter], sampler_of[drafter], first, beam)
+            for drafter, first in zip(able, logits, strict=True)
+        }
+        drafts = dict(zip(able, unroll(growths, step), strict=True))
+        for drafter in able:
+            if fitted[drafter].nodes:
+                drafter.cache.rewind(len(drafter.tokens))
+        return [drafts.get(drafter) or Draft.after(drafter.tokens) for drafter in drafters]
 
     def rewind(self, length: int) -> None:
         if self.trimmed:

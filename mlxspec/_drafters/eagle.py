@@ -1,6 +1,7 @@
 """EAGLE-1 and 2, EAGLE-3, and P-EAGLE, which drafts every position in one pass."""
 
 from functools import partial
+from typing import Any, Self
 
 import mlx.core as mx
 
@@ -12,11 +13,10 @@ from .._decode.sampling import Sampler
 from .._heads.eagle import Eagle3Head, EagleHead, build_eagle, build_eagle3
 from .._heads.head import HeadCheckpoint
 from .._model.cache import Cache
-from .._model.kv import PlainCache
 from .._model.model import FINAL, Model
-from .autoregressive import AutoregressiveHead, Steps
+from .autoregressive import AutoregressiveHead, Rows, Steps
 from .head_format import HeadFormat, named, target_shape
-from .vocabulary import Scorer, whole
+from .vocabulary import Scorer, score, whole
 
 
 def _steps(head: EagleHead | Eagle3Head, target: Model, output: Scorer) -> Steps:
@@ -29,30 +29,34 @@ def _steps(head: EagleHead | Eagle3Head, target: Model, output: Scorer) -> Steps
     def features(hidden: dict[int, mx.array]) -> mx.array:
         return head.fuse([hidden[tap] for tap in taps])
 
-    def run(tokens: mx.array, features: mx.array, caches: list[PlainCache]) -> tuple[mx.array, mx.array]:
+    def run(tokens: mx.array, features: mx.array, caches: list[Any]) -> tuple[mx.array, mx.array]:
         return head(embed(mx.minimum(tokens, last_id)[None]), features, caches)
 
     if "lm_head" in head:
         output = whole(lambda states: head.spread(head.lm_head(states)))
-    return Steps(features, run, output, layers=len(head.layers))
+    return Steps(features, run, output, len(head.layers), shares_passes=True, writes_in_place=head.writes_in_place)
 
 
 class PEagle(AutoregressiveHead):
     """After the true rows come rows of a mask token and a mask state, one for each further draft token."""
 
-    def __init__(self, head: Eagle3Head, steps: Steps, tokens: list[int], cache: Cache) -> None:
+    def __init__(self, mask: tuple[int, mx.array], steps: Steps, tokens: list[int], cache: Cache) -> None:
         super().__init__(steps, tokens, cache)
-        self.head = head
+        self.mask_token, self.mask_features = mask
 
-    def propose(self, budget: Budget, sampler: Sampler) -> Draft:
-        tokens, features = self.take_waiting()
-        masks = budget.depth - 1
-        mask_features = self.head.fuse(list(mx.split(self.head.mask_hidden, len(self.head._taps), axis=-1)))
-        tokens = mx.concatenate([tokens, mx.full(masks, self.head.mask_token)])
-        features = mx.concatenate([features, mx.repeat(mask_features, masks, axis=1)], axis=1)
-        states, _ = self.steps.run(tokens, features, self.caches)
-        lattice = Lattice(Candidates(self.logits(states[0, -budget.depth :])))
-        return draft_from(lattice, self.tokens, budget, sampler)
+    def _with_masks(self, masks: int) -> Rows:
+        rows = self.take_waiting()
+        tokens = mx.concatenate([rows.tokens, mx.full(masks, self.mask_token)])
+        features = mx.concatenate([rows.features, mx.repeat(self.mask_features, masks, axis=1)], axis=1)
+        return Rows(tokens, features, self.caches)
+
+    @classmethod
+    def propose_batch(cls, drafters: list[Self], budgets: list[Budget], samplers: list[Sampler]) -> list[Draft]:
+        blocks = [drafter._with_masks(budget.depth - 1) for drafter, budget in zip(drafters, budgets, strict=True)]
+        results = drafters[0].steps.run_together(blocks)
+        states = [states[-budget.depth :] for (states, _), budget in zip(results, budgets, strict=True)]
+        lattices = [Lattice(Candidates(logits)) for logits in score([drafter.logits for drafter in drafters], states)]
+        return list(map(draft_from, lattices, [drafter.tokens for drafter in drafters], budgets, samplers))
 
 
 def _eagle(head: EagleHead, target: Model, output: Scorer) -> DrafterSpec:
@@ -65,7 +69,9 @@ def _eagle3(head: Eagle3Head, target: Model, output: Scorer) -> DrafterSpec:
 
 
 def _peagle(head: Eagle3Head, target: Model, output: Scorer) -> DrafterSpec:
-    start = partial(PEagle, head, _steps(head, target, output))
+    mask_features = head.fuse(list(mx.split(head.mask_hidden, len(head._taps), axis=-1)))
+    mx.eval(mask_features)
+    start = partial(PEagle, (head.mask_token, mask_features), _steps(head, target, output))
     return DrafterSpec("peagle", depth=4, start=start, one_pass=True, taps=tuple(head._taps))
 
 

@@ -1,23 +1,25 @@
 """Medusa's heads read the target's last hidden state and keep nothing."""
 
 from functools import partial
+from typing import Self
 
 import mlx.core as mx
 
 from .._checkpoint.language_model import LanguageModel
 from .._decode.candidates import Candidates
-from .._decode.draft import MAX_CHAIN, Budget, Draft, Drafter, DrafterSpec
+from .._decode.draft import MAX_CHAIN, Budget, Draft, DrafterSpec
 from .._decode.lattice import Lattice, draft_from
 from .._decode.sampling import Sampler
 from .._heads import medusa
 from .._heads.head import HeadCheckpoint
 from .._model.cache import Cache
 from .._model.model import FINAL, Model
+from .batched import BatchedDrafter
 from .head_format import HeadFormat, target_shape
 from .vocabulary import Scorer
 
 
-class Medusa(Drafter):
+class Medusa(BatchedDrafter):
     def __init__(self, head: medusa.MedusaHead, tokens: list[int], cache: Cache) -> None:
         super().__init__(tokens, cache)
         self.head = head
@@ -25,9 +27,14 @@ class Medusa(Drafter):
     def observe(self, hidden: dict[int, mx.array]) -> None:
         self.hidden = hidden[FINAL][0, -1:]
 
-    def propose(self, budget: Budget, sampler: Sampler) -> Draft:
-        logits = [self.head(self.hidden, index) for index in range(min(budget.depth, len(self.head.blocks)))]
-        return draft_from(Lattice(Candidates(mx.concatenate(logits))), self.tokens, budget, sampler)
+    @classmethod
+    def propose_batch(cls, drafters: list[Self], budgets: list[Budget], samplers: list[Sampler]) -> list[Draft]:
+        head = drafters[0].head
+        hidden = mx.concatenate([drafter.hidden for drafter in drafters])
+        depth = min(max(budget.depth for budget in budgets), len(head.blocks))
+        logits = mx.stack([head(hidden, index) for index in range(depth)], axis=1)
+        lattices = [Lattice(Candidates(logits[row, : budget.depth])) for row, budget in enumerate(budgets)]
+        return list(map(draft_from, lattices, [drafter.tokens for drafter in drafters], budgets, samplers))
 
 
 def _build(stored: HeadCheckpoint, target: LanguageModel | None) -> medusa.MedusaHead:

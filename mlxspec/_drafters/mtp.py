@@ -1,6 +1,7 @@
 """A multi-token-prediction head: the target's own, or one that `mlxspec train` made."""
 
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
@@ -9,7 +10,6 @@ from .._decode.draft import DrafterSpec
 from .._heads import mtp_weights
 from .._heads.head import HeadCheckpoint
 from .._heads.mtp import TRAINED_TYPE, MTPHead, Wiring
-from .._model.kv import PlainCache
 from .._model.model import FINAL, Model
 from .autoregressive import AutoregressiveHead, Steps
 from .head_format import HeadFormat, target_shape
@@ -31,10 +31,10 @@ def method(head: MTPHead, target: Model, output: Scorer, wiring: Wiring | None =
     target.tap(tap)
     embed = target.embedding
 
-    def run(tokens: mx.array, hidden: mx.array, caches: list[PlainCache]) -> tuple[mx.array, mx.array]:
+    def run(tokens: mx.array, hidden: mx.array, caches: list[Any]) -> tuple[mx.array, mx.array]:
         return head(embed(tokens[None]), hidden, caches[0], wiring)
 
-    steps = Steps(features=lambda hidden: hidden[tap], run=run, output=output)
+    steps = Steps(lambda hidden: hidden[tap], run, output, 1, bool(target.capabilities.batching), head.writes_in_place)
     return DrafterSpec("mtp", depth=3, start=partial(AutoregressiveHead, steps))
 
 

@@ -14,6 +14,7 @@ import mlx.nn as nn
 
 from .._errors import MlxspecError
 from .._model import parts
+from .._model.batch import Packing
 from .._model.model import FINAL, Model
 
 BITS = 4
@@ -35,10 +36,30 @@ class Logits:
         self.matrix = matrix
 
     def __call__(self, states: mx.array) -> mx.array:
-        return self.matrix(states)
+        return score([self], [states])[0]
+
+    def chosen_matrix(self) -> Callable[[mx.array], mx.array]:
+        """The matrix that this sequence's next states go through. Other sequences may choose the same one."""
+        return self.matrix
+
+    def completed(self, product: mx.array, states: mx.array) -> mx.array:
+        """Turn that matrix's product into logits."""
+        return product
 
     def rewind(self, length: int) -> None:
         """Hear that the sequence's tokens from index `length` on are about to change."""
+
+
+def score(scorers: list[Logits], states: list[mx.array]) -> list[mx.array]:
+    """Return each sequence's logits. A matrix is read once for all the sequences that choose it."""
+    matrices = [scorer.chosen_matrix() for scorer in scorers]
+    products: dict[int, mx.array] = {}
+    for matrix in {id(matrix): matrix for matrix in matrices}.values():
+        readers = [index for index, chosen in enumerate(matrices) if chosen is matrix]
+        rows = Packing([states[index].shape[0] for index in readers])
+        product = matrix(rows.join([states[index] for index in readers]))
+        products.update(zip(readers, rows.split(product), strict=True))
+    return [scorer.completed(products[index], states[index]) for index, scorer in enumerate(scorers)]
 
 
 Scorer = Callable[[list[int]], Logits]  # It is given a sequence's own list of tokens.
@@ -143,12 +164,15 @@ class _TrimmedLogits(Logits):
         self._rare = set(trimmed.special)  # These are scored besides the frequent tokens.
         self._rare_rows: tuple[mx.array, Callable[[mx.array], mx.array]] | None = None
 
-    def __call__(self, states: mx.array) -> mx.array:
+    def chosen_matrix(self) -> Callable[[mx.array], mx.array]:
         self._take_new_tokens()
-        if self.trimmed.widens and self._text_is_outside():
-            return self.matrix(states)
+        return self.matrix if self.trimmed.widens and self._text_is_outside() else self.trimmed.frequent
+
+    def completed(self, product: mx.array, states: mx.array) -> mx.array:
+        if product.shape[1] > self.trimmed.size:
+            return product
         left_out = self.trimmed.model.vocab_size - self.trimmed.size
-        logits = mx.pad(self.trimmed.frequent(states), [(0, 0), (0, left_out)], constant_values=-math.inf)
+        logits = mx.pad(product, [(0, 0), (0, left_out)], constant_values=-math.inf)
         if not self._rare:
             return logits
         if self._rare_rows is None:

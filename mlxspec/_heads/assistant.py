@@ -33,7 +33,10 @@ class _Clusters(nn.Module):
         self.token_ordering = mx.zeros((args.vocab_size,), mx.int32)
 
     def __call__(self, x: mx.array, table: nn.Module) -> mx.array:
-        clusters = mx.argpartition(-self.centroids(x), self.top_k - 1)[: self.top_k]
+        best = mx.argpartition(-self.centroids(x), self.top_k - 1, axis=-1)[:, : self.top_k]
+        return mx.stack([self._row(row, clusters, table) for row, clusters in zip(x, best, strict=True)])
+
+    def _row(self, x: mx.array, clusters: mx.array, table: nn.Module) -> mx.array:
         ids = self.token_ordering.reshape(self.count, -1)[clusters].reshape(-1)
         logits = mx.full(self.token_ordering.shape, -math.inf, x.dtype)
         logits[ids] = table(ids) @ x
@@ -62,7 +65,7 @@ class AssistantHead(nn.Module):
             x = layer(x, shared_kv=shared[layer.layer_type], offset=position)[0]
         x = self.model.norm(x)
         if "masked_embedding" in self:
-            logits = mx.stack([self.masked_embedding(row, self.model.embed_tokens) for row in x[0]])
+            logits = self.masked_embedding(x[0], self.model.embed_tokens)
         else:
             logits = self.get("lm_head", self.model.embed_tokens.as_linear)(x[0])
         return logits, self.post_projection(x)

@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from .._model.batch import Each
 from .._model.config import Config
 from .._model.kv import PlainCache, WindowCache
 from . import block_config, block_kinds
@@ -70,13 +71,13 @@ class BlockHead(nn.Module):
         causal = all(self.config.block_is_causal(index) for index in range(len(self.layers)))
         return wanted if causal else self.config.block_size
 
-    def __call__(self, x: mx.array, caches: list[ContextCache]) -> mx.array:
-        """From the embedded block [1, rows, width] to its states [rows, width]."""
+    def __call__(self, x: mx.array, caches: list[Any]) -> mx.array:
+        """From the embedded block [1, rows, width] to its states [rows, width]. Blocks of one size may share a pass."""
         masks: dict[tuple[int | None, bool], Any] = {}
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             kind = self.config.window(index), self.config.block_is_causal(index)
             if kind not in masks:
-                masks[kind] = _mask(x.shape[1], cache.offset, *kind)
+                masks[kind] = _masks(x.shape[1], cache, *kind)
             x = layer(x, masks[kind], cache)
             mx.async_eval(x)  # The device runs this layer while Python builds the next.
         return self.norm(x[0])
@@ -89,6 +90,12 @@ class BlockHead(nn.Module):
             logits = logits.astype(mx.float32)
             logits = mx.where(mx.isinf(logits), logits, mx.tanh(logits / cap) * cap)
         return logits
+
+
+def _masks(rows: int, cache: Any, window: int | None, causal: bool) -> Any:
+    if isinstance(cache, Each):
+        return Each(tuple(_mask(rows // len(cache.values), own.offset, window, causal) for own in cache.values))
+    return _mask(rows, cache.offset, window, causal)
 
 
 def _mask(rows: int, position: int, window: int | None, causal: bool) -> Any:

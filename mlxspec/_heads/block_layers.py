@@ -9,6 +9,7 @@ from mlx_lm.models.activations import swiglu
 from mlx_lm.models.base import scaled_dot_product_attention
 from mlx_lm.models.rope_utils import initialize_rope
 
+from .._model.context import current_parts
 from .._model.kv import PlainCache, WindowCache
 from .block_config import FULL, BlockConfig
 
@@ -96,12 +97,14 @@ class DynamicConvolution(nn.Module):
 
     def _convolve(self, x: mx.array, kernel: mx.array) -> mx.array:
         """Tap t multiplies the row that is t earlier. Rows before the block count as zero."""
-        rows = x.shape[1]
+        blocks = x.reshape(max(1, len(current_parts())), -1, x.shape[-1])  # A shared pass has several.
+        rows = blocks.shape[1]
         reach = self.taps - 1
-        padded = mx.pad(x, [(0, 0), (reach, 0), (0, 0)])
+        padded = mx.pad(blocks, [(0, 0), (reach, 0), (0, 0)])
         result = x * kernel[:, 0, 0]
         for tap in range(1, self.taps):
-            result = result + padded[:, reach - tap : reach - tap + rows] * kernel[:, 0, tap]
+            earlier = padded[:, reach - tap : reach - tap + rows].reshape(x.shape)
+            result = result + earlier * kernel[:, 0, tap]
         return result
 
 

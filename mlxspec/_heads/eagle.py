@@ -4,15 +4,15 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import llama
 
 from .._model.config import Config
 from .head import HeadCheckpoint, fill
-from .layers import Attention, Layer, TargetShape, checked_taps, flat_config, layer_args, reduced_vocabulary, window
+from .layers import Attention, Layer, TargetShape, checked_taps, flat_config, layer_args, reduced_vocabulary
 
 
-def _masks(args: llama.ModelArgs, rows: int, caches: list[Any]) -> list[Any]:
-    return [cache.make_mask(rows, return_array=False, window_size=window(args, i)) for i, cache in enumerate(caches)]
+def _masks(layers: list[Layer], rows: int, caches: list[Any]) -> list[Any]:
+    pairs = zip(layers, caches, strict=True)
+    return [cache.make_mask(rows, return_array=False, window_size=layer.window) for layer, cache in pairs]
 
 
 class EagleHead(nn.Module):
@@ -25,7 +25,8 @@ class EagleHead(nn.Module):
             self.embed_tokens = nn.Embedding(args.vocab_size, target.width)
         self.fc = nn.Linear(2 * target.width, target.width, bias=config.get("bias", "fc.bias" in names))
         biased = "layers.0.self_attn.q_proj.bias" in names
-        self.layers = [Layer(args, Attention(args, target.width, False, biased)) for _ in range(args.num_hidden_layers)]
+        indices = range(args.num_hidden_layers)
+        self.layers = [Layer(args, Attention(args, target.width, False, biased), index) for index in indices]
         self.layers[0].input_layernorm = nn.Identity()
 
     def fuse(self, taps: list[mx.array]) -> mx.array:
@@ -33,7 +34,7 @@ class EagleHead(nn.Module):
 
     def __call__(self, embedded: mx.array, features: mx.array, caches: list[Any]) -> tuple[mx.array, mx.array]:
         x = self.fc(mx.concatenate([embedded, features], axis=-1))
-        for layer, mask, cache in zip(self.layers, _masks(self.args, x.shape[1], caches), caches, strict=True):
+        for layer, mask, cache in zip(self.layers, _masks(self.layers, x.shape[1], caches), caches, strict=True):
             x = layer(x, mask, cache)
         return x, x
 
@@ -56,7 +57,8 @@ class Eagle3Head(nn.Module):
         self.fc_norm = [nn.RMSNorm(target.width, eps) for _ in range(tap_count)] if config.get("fc_norm") else []
         self.fc = nn.Linear(tap_count * target.width, width, bias=False)
         widths = [2 * width] + [width] * (args.num_hidden_layers - 1)
-        self.layers = [Layer(args, Attention(args, inputs, args.model_type == "qwen3")) for inputs in widths]
+        qk_norm = args.model_type == "qwen3"
+        self.layers = [Layer(args, Attention(args, inputs, qk_norm), index) for index, inputs in enumerate(widths)]
         self.layers[0].hidden_norm = nn.RMSNorm(width, eps)
         self.norm = nn.RMSNorm(width, eps)
         self.lm_head = nn.Linear(width, config.get("draft_vocab_size") or args.vocab_size, bias=False)
@@ -68,10 +70,10 @@ class Eagle3Head(nn.Module):
 
     def __call__(self, embedded: mx.array, features: mx.array, caches: list[Any]) -> tuple[mx.array, mx.array]:
         first = self.layers[0]
-        masks = _masks(self.args, features.shape[1], caches)
+        masks = _masks(self.layers, features.shape[1], caches)
         normed = first.hidden_norm(features)
         joined = mx.concatenate([first.input_layernorm(embedded), normed], axis=-1)
-        x = first.finish(normed if self.normed_residual else features, joined, masks[0], caches[0])
+        x = first(normed if self.normed_residual else features, masks[0], caches[0], joined)
         for layer, mask, cache in zip(self.layers[1:], masks[1:], caches[1:], strict=True):
             x = layer(x, mask, cache)
         state = self.norm(x)

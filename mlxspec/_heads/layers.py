@@ -53,7 +53,9 @@ class Attention(nn.Module):
     def __init__(self, args: llama.ModelArgs, inputs: int, qk_norm: bool, qkv_bias: bool = False) -> None:
         super().__init__()
         self.width = args.head_dim or args.hidden_size // args.num_attention_heads
-        queries = args.num_attention_heads * self.width
+        self.n_heads = args.num_attention_heads
+        self.scale = self.width**-0.5
+        queries = self.n_heads * self.width
         keys = (args.num_key_value_heads or 0) * self.width
         self.q_proj = nn.Linear(inputs, queries, bias=qkv_bias or args.attention_bias)
         self.k_proj = nn.Linear(inputs, keys, bias=qkv_bias or args.attention_bias)
@@ -74,24 +76,25 @@ class Attention(nn.Module):
     def __call__(self, x: mx.array, mask: Any, cache: Any) -> mx.array:
         queries = self.rope(self.q_norm(self._heads(self.q_proj(x))).swapaxes(1, 2), offset=cache.offset)
         keys, values = self.remember(x, cache)
-        out = scaled_dot_product_attention(queries, keys, values, cache=cache, scale=self.width**-0.5, mask=mask)
+        out = scaled_dot_product_attention(queries, keys, values, cache=cache, scale=self.scale, mask=mask)
         return self.o_proj(out.swapaxes(1, 2).flatten(-2))
 
 
 class Layer(nn.Module):
-    def __init__(self, args: llama.ModelArgs, attention: Attention) -> None:
+    has_llama_form = True  # A back end may then run it as one of Llama's blocks.
+
+    def __init__(self, args: llama.ModelArgs, attention: Attention, index: int) -> None:
         super().__init__()
+        self.window = window(args, index)
         self.input_layernorm: nn.Module = nn.RMSNorm(args.hidden_size, args.rms_norm_eps)
         self.self_attn = attention
         self.post_attention_layernorm = nn.RMSNorm(args.hidden_size, args.rms_norm_eps)
         self.mlp = llama.MLP(args)
 
-    def finish(self, residual: mx.array, normed: mx.array, mask: Any, cache: Any) -> mx.array:
-        x = residual + self.self_attn(normed, mask, cache)
+    def __call__(self, x: mx.array, mask: Any, cache: Any, normed: mx.array | None = None) -> mx.array:
+        """`normed` is the input of its attention, if that is not its own norm of `x`."""
+        x = x + self.self_attn(self.input_layernorm(x) if normed is None else normed, mask, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
-
-    def __call__(self, x: mx.array, mask: Any, cache: Any) -> mx.array:
-        return self.finish(x, self.input_layernorm(x), mask, cache)
 
 
 class VocabMap(nn.Module):

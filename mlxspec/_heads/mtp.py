@@ -9,6 +9,7 @@ import mlx.nn as nn
 from mlx_lm.models import deepseek_v3, glm4_moe, glm4_moe_lite, llama, mimo, qwen3_5, qwen3_next
 from mlx_lm.models.base import create_attention_mask
 
+from .._model.batch import Each
 from .._model.config import Config, text_config
 
 
@@ -109,7 +110,8 @@ class MTPHead(nn.Module):
 
     def __call__(self, embedded: mx.array, hidden: mx.array, cache: Any, wiring: Wiring) -> tuple[mx.array, mx.array]:
         """Returns the input to the target's LM head, and the `hidden` for the next draft step."""
-        if wiring.blanks_first and cache.offset == 0:
+        # A sequence's first row is never part of a shared pass.
+        if wiring.blanks_first and not isinstance(cache, Each) and cache.offset == 0:
             embedded = mx.where(mx.arange(embedded.shape[1])[:, None] > 0, embedded, 0)
         pair = [self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(hidden)]
         x = self.fc(mx.concatenate(pair[::-1] if wiring.hidden_first else pair, axis=-1))

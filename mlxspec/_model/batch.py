@@ -5,10 +5,12 @@ whose rows they get, so they run once for each sequence. Their projections still
 is read twice.
 """
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import mlx.core as mx
@@ -16,6 +18,7 @@ import mlx.nn as nn
 
 from .._views import origin, wrap
 from . import context
+from .tree import Tree
 
 OUTPUTS = ("o_proj", "out_proj", "c_proj", "dense", "wo")  # Families give a mixer's last projection these names.
 
@@ -38,6 +41,30 @@ class Each:
             with context.assigned(context.current, part):
                 masks.append(cache.make_mask(part.rows, **settings))
         return Each(tuple(masks))
+
+
+class Packing:
+    """How some sequences' rows lie end to end in one pass. A single sequence's pass is an ordinary one."""
+
+    def __init__(self, rows: list[int], trees: Sequence[Tree | None] = (), verifying: bool = False) -> None:
+        pairs = zip(rows, trees or [None] * len(rows), strict=True)
+        parts = tuple(context.ForwardContext(tree, verifying, count) for count, tree in pairs)
+        self.is_shared = len(rows) > 1
+        self.slices = [slice(first, end) for first, end in pairwise(accumulate(rows, initial=0))]
+        self._context = context.ForwardContext(verifying=verifying, parts=parts) if self.is_shared else parts[0]
+
+    def context(self) -> AbstractContextManager[object]:
+        return context.assigned(context.current, self._context)
+
+    def each(self, values: Sequence[Any]) -> Any:
+        """One value for each sequence, in the form that the pass's mixers take."""
+        return Each(tuple(values)) if self.is_shared else values[0]
+
+    def join(self, arrays: list[mx.array], axis: int = 0) -> mx.array:
+        return mx.concatenate(arrays, axis=axis) if self.is_shared else arrays[0]
+
+    def split(self, array: mx.array, axis: int = 0) -> list[mx.array]:
+        return [array[(slice(None),) * axis + (own,)] for own in self.slices] if self.is_shared else [array]
 
 
 @dataclass(frozen=True)

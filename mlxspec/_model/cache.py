@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache, RotatingKVCache
 
+from . import kv
 from .kv import STEP, ChunkedCache, KVQuantization, PlainCache, QuantizedCache, WindowCache, spare_rows
 from .layer_cache import LayerCache, StateCache, is_prefix, recent
 from .opaque import OpaqueCache
@@ -43,16 +44,19 @@ class Cache:
         quantization: KVQuantization | None = None,
         float16: bool = False,
         rerun: "Callable[[mx.array, Cache, int], object] | None" = None,
+        keep_rows: kv.KeepRows | None = None,
     ) -> None:
         """`stock` is the family's list of empty mlx-lm caches, which only says what kind each layer needs.
 
         With `float16`, unquantized keys and values are stored in that type, not in the network's own. `rerun` is
-        the model's forward pass, for the layers that can go back only to the start of a pass.
+        the model's forward pass, for the layers that can go back only to the start of a pass. `keep_rows` is the
+        back end's, if it has one.
         """
         self.quantization = quantization
         self._stock = stock
         self._float16 = float16
         self._rerun = rerun
+        self._keep_rows = keep_rows
         self._clear()
 
     def _clear(self) -> None:
@@ -146,14 +150,22 @@ class Cache:
         """Of the last pass's rows, keep those on `path`."""
         length = self._pass_start + len(path)
         if self._branched:
-            for layer in self.leaves:
-                layer.commit(path)
+            self._commit_layers(path)
             self.length = length
             self._branched = False
             self._passes = []
         else:
             assert is_prefix(path)
             self.rewind(length)
+
+    def _commit_layers(self, path: list[int]) -> None:
+        layers = self.leaves
+        if self._keep_rows and not is_prefix(path):
+            unquantized = [layer for layer in layers if type(layer) in kv.UNQUANTIZED_CACHES and layer.arrays()]
+            layers = [layer for layer in layers if type(layer) not in kv.UNQUANTIZED_CACHES]
+            kv.commit_all(unquantized, path, self._keep_rows)
+        for layer in layers:
+            layer.commit(path)
 
     @property
     def checkpoints(self) -> list[int]:
@@ -212,7 +224,7 @@ class Cache:
             return Snapshot.join(length, parts)
         over = self._pass_to_rerun(length)
         assert over is not None and self._rerun is not None
-        twin = Cache(self._stock, self.quantization, self._float16, self._rerun)
+        twin = Cache(self._stock, self.quantization, self._float16, self._rerun, self._keep_rows)
         twin.restore(self.snapshot(over.start))
         self._rerun(over.tokens[: length - over.start], twin, 0)
         return twin.snapshot(length)

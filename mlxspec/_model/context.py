@@ -20,7 +20,7 @@ T = TypeVar("T")
 class ForwardContext:
     tree: "Tree | None" = None  # It is None when the rows are a chain.
     verifying: bool = False  # The rows stand for single decode steps, not for a prompt.
-    rows: int = 0  # Only the parts of a shared pass state this.
+    rows: int = 0  # The parts of a shared pass state this.
     parts: tuple["ForwardContext", ...] = ()  # A shared pass has one part for each sequence.
 
 

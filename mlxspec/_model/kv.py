@@ -1,5 +1,6 @@
 """KV caches for one attention layer: plain, quantized, sliding-window and chunked."""
 
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,11 @@ STEP = 256  # Buffers grow by multiples of this many rows.
 # A long buffer grows by this fraction of its length, so that it is copied, and leaves a dead buffer, only rarely.
 GROWTH = 1 / 8
 QUANTIZED_PARTS = ("words", "scales", "biases")
+
+# Fused layers write a pass's rows themselves. They are lent the keys, the values, how many rows of these are filled,
+# and the capacity that the buffers must have afterwards.
+Lent = tuple[mx.array, mx.array, int, int]
+KeepRows = Callable[[list[mx.array], list[int], list[int]], list[mx.array]]
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,8 @@ def _row_bytes(buffers: list[mx.array]) -> int:
 class _Attention(LayerCache):
     """What the caches that can take a tree have in common."""
 
+    start = 0  # This is the position of the buffer's first row.
+
     def __init__(self, float16: bool = False) -> None:
         """With `float16`, keys and values are stored in that type, whatever type they come in."""
         super().__init__()
@@ -75,6 +83,18 @@ class _Attention(LayerCache):
         self.pass_start = self.offset
         self._append(keys, values)
         return self.keys_and_values()
+
+    def _start_empty(self, heads: int, width: int) -> None:
+        dtype = mx.float16 if self.float16 else mx.float32
+        self.keys = mx.zeros((1, heads, 0, width), dtype)
+        self.values = mx.zeros((1, heads, 0, width), dtype)
+
+    def take_back(self, keys: mx.array, values: mx.array, rows: int) -> None:
+        """Take the buffers that `lend` gave to fused layers, which have written this many rows to them."""
+        self.keys = keys
+        self.values = values
+        self.pass_start = self.offset
+        self.offset += rows
 
     def trim(self, rows: int) -> None:
         self.offset -= rows
@@ -155,6 +175,14 @@ class PlainCache(_FullAttention):
         self.keys[..., start:end, :] = keys
         self.values[..., start:end, :] = values
         self.offset = end
+
+    def lend(self, rows: int, heads: int, width: int) -> Lent:
+        if self.keys is None:
+            self._start_empty(heads, width)
+        capacity = self.keys.shape[2]
+        if self.offset + rows > capacity:
+            capacity = self.grown_capacity(rows)
+        return self.keys, self.values, self.offset, capacity
 
     def keys_and_values(self) -> tuple[mx.array, mx.array]:
         return self.keys[..., : self.offset, :], self.values[..., : self.offset, :]
@@ -237,21 +265,37 @@ class WindowCache(_Attention, StateCache):
     def __init__(self, max_size: int, float16: bool = False) -> None:
         super().__init__(float16)
         self.max_size = max_size
-        self.start = 0  # This is the position of the buffer's first row.
 
     def _append(self, keys: mx.array, values: mx.array) -> None:
         rows = keys.shape[2]
-        if self.keys is None or self.offset + rows - self.start > self.keys.shape[2]:
-            start = max(self.start, self.offset - self.max_size - self.step)
-            old = (keys[..., :0, :], values[..., :0, :]) if self.keys is None else self._between(start, self.offset)
-            # Whole steps make each new buffer of a full window as large as the last, so MLX reuses the memory.
-            capacity = (round((self.offset - start + rows) / self.step) + 1) * self.step
-            self.keys, self.values = (_extended(kept, capacity) for kept in old)
-            self.start = start
+        if self.keys is None:
+            self.keys = keys[..., :0, :]
+            self.values = values[..., :0, :]
+        if self._is_full(rows):
+            capacity = self._drop_old_rows(rows)
+            self.keys = _extended(self.keys, capacity)
+            self.values = _extended(self.values, capacity)
         at = self.offset - self.start
         self.keys[..., at : at + rows, :] = keys
         self.values[..., at : at + rows, :] = values
         self.offset += rows
+
+    def lend(self, rows: int, heads: int, width: int) -> Lent:
+        if self.keys is None:
+            self._start_empty(heads, width)
+        capacity = self._drop_old_rows(rows) if self._is_full(rows) else self.keys.shape[2]
+        return self.keys, self.values, self.offset - self.start, capacity
+
+    def _is_full(self, rows: int) -> bool:
+        return bool(self.offset + rows - self.start > self.keys.shape[2])
+
+    def _drop_old_rows(self, rows: int) -> int:
+        """Keep only the rows that are still needed. Returns the size of buffer for them and this many more."""
+        start = max(self.start, self.offset - self.max_size - self.step)
+        self.keys, self.values = self._between(start, self.offset)
+        self.start = start
+        # Whole steps make each new buffer of a full window as large as the last, so MLX reuses the memory.
+        return (round((self.offset - start + rows) / self.step) + 1) * self.step
 
     def _between(self, first: int, end: int) -> tuple[mx.array, mx.array]:
         rows = slice(max(0, first) - self.start, end - self.start)
@@ -299,6 +343,20 @@ class WindowCache(_Attention, StateCache):
     @property
     def state_bytes(self) -> int:
         return (round(self.max_size / self.step) + 2) * self.step * _row_bytes(self.arrays())
+
+
+UNQUANTIZED_CACHES = frozenset({PlainCache, WindowCache})
+
+
+def commit_all(caches: list[Any], path: list[int], keep_rows: KeepRows) -> None:
+    """Commit a path in unquantized caches. The back end moves its rows to the front of the pass's, in place."""
+    buffers = [buffer for cache in caches for buffer in (cache.keys, cache.values)]
+    starts = [cache.pass_start - cache.start for cache in caches for _ in range(2)]
+    moved = keep_rows(buffers, starts, path)
+    for cache, keys, values in zip(caches, moved[::2], moved[1::2], strict=True):
+        cache.keys = keys
+        cache.values = values
+        cache.offset = cache.pass_start + len(path)
 
 
 class ChunkedCache(StateCache):

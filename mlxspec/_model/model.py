@@ -11,7 +11,7 @@ import mlx.nn as nn
 from .._backends.base import Backend, PrefillShape
 from .._errors import OptionError, brief, log
 from .._views import UnboundNameError
-from . import fingerprint, latent, parts, positions, verdicts
+from . import batch, fingerprint, fusing, latent, parts, positions, verdicts
 from .cache import Cache, CacheSize, KVQuantization
 from .config import Config, attention_heads, context_length
 from .kv import PlainCache
@@ -81,7 +81,7 @@ class Model(WiredNetwork):
         """Run each sequence's block, so that any of its rows can be taken back. They share a pass if they can."""
         if len(blocks) > 1 and self.capabilities.batching:
             return self.shared_pass(blocks)
-        return [self.forward(block.tokens, block.cache, block.tokens.size, block.tree) for block in blocks]
+        return [self.forward(block.tokens, block.cache, block.undone, block.tree) for block in blocks]
 
     def prefill_rows(self, context: int, most: int) -> int:
         """How many rows, up to `most`, the prefill chunk after `context` positions should have."""
@@ -181,6 +181,11 @@ class Model(WiredNetwork):
         self.backend.bind(head)
         positions.step_dynamic_ropes(head)
         positions.place_by_depth(head)
+        for module in head.modules():
+            if "layers" in module:
+                batch.share_passes(module)
+        # A fused layer writes to its cache in place, even while an earlier step is queued.
+        head.writes_in_place = FastPath.FUSED not in self._off and self.backend.fuse_head(head, fusing.Host())
 
 
 def prefill_shape(config: Config, cache: Cache, itemsize: int, has_experts: bool) -> PrefillShape:

@@ -5,7 +5,7 @@ wrappers that the other two need. All are wired at load.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
@@ -15,9 +15,8 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from .._backends.base import Backend
 from .._views import view, watch
-from . import batch, context, latent, positions, recurrent, taps
+from . import batch, context, fusing, latent, positions, recurrent, taps
 from .cache import Cache, KVQuantization
-from .kv import PlainCache
 from .tree import Tree
 
 SUBMIT_EVERY = 4  # A verify pass is submitted after its first layer, and then after this many at a time.
@@ -45,26 +44,11 @@ class Block:
     tokens: mx.array
     cache: Cache
     tree: Tree | None = None
+    undo: int | None = None  # How many positions may be taken back afterwards, if not just its own.
 
-
-class _FusedHost:
-    """Tells a back end's fused layers about the pass that they are in."""
-
-    report = staticmethod(taps.report)
-
-    def __init__(self, tapped: set[int]) -> None:
-        self.tapped = tapped
-
-    def plain_pass(self, caches: Any, rows: int) -> tuple[list[Any], list[int]] | None:
-        if not caches or context.current_tree():
-            return None
-        counts = [rows]
-        if parts := context.current_parts():
-            if any(part.tree for part in parts):
-                return None
-            caches = [own for each in caches for own in each.values]
-            counts = [part.rows for part in parts]
-        return (caches, counts) if set(map(type, caches)) == {PlainCache} else None
+    @property
+    def undone(self) -> int:
+        return self.tokens.size if self.undo is None else max(self.undo, self.tokens.size if self.tree else 0)
 
 
 def _submit(_: Any, result: Any) -> None:
@@ -100,8 +84,8 @@ class WiredNetwork:
         self._shared_network = view(self._tree_network)
         batch.share_passes(self._shared_network)
         if FastPath.FUSED not in off:
-            for network in (self.network, self._shared_network):
-                if backend.fuse(network, _FusedHost(self._tapped)):
+            for network in (self.network, self._tree_network, self._shared_network):
+                if backend.fuse(network, fusing.Host(self._tapped)):
                     self.fast_paths.add(FastPath.FUSED)
 
     def _takes(self, path: FastPath) -> bool:
@@ -123,7 +107,7 @@ class WiredNetwork:
                 taps.install(network, index)
 
     def _new_cache(self, quantization: KVQuantization | None = None) -> Cache:
-        return Cache(self._stock_caches, quantization, self._float16_kv, self.forward)
+        return Cache(self._stock_caches, quantization, self._float16_kv, self.forward, self.backend.keep_rows)
 
     def make_cache(self, quantization: KVQuantization | None = None) -> Cache:
         return self._new_cache(quantization)
@@ -136,7 +120,7 @@ class WiredNetwork:
         _begin_pass(cache, undo)
         with recurrent.recording():
             output = self.run(tokens[None], cache.layers, tree, undo > 0)
-        cache.end_pass(tokens, undo, branched=tree is not None and tree.fresh == len(tree.parents))
+        cache.end_pass(tokens, undo, branched=_is_whole(tree))
         return Output(output.logits[0], output.hidden)
 
     def run(self, tokens: mx.array, caches: list[Any], tree: Tree | None = None, verifying: bool = False) -> Output:
@@ -146,30 +130,31 @@ class WiredNetwork:
             return Output(network(tokens, cache=caches), hidden)
 
     def shared_pass(self, blocks: list[Block]) -> list[Output]:
-        """Run several sequences' blocks in one pass, so that any of their rows can be taken back."""
-        blocks = [replace(block, tree=_if_it_branches(block.tree)) for block in blocks]
+        """Run several sequences' blocks in one pass."""
+        trees = [_if_it_branches(block.tree) for block in blocks]
         for block in blocks:
-            _begin_pass(block.cache, block.tokens.size)
-        parts = tuple(context.ForwardContext(block.tree, verifying=True, rows=block.tokens.size) for block in blocks)
-        caches = [batch.Each(layers) for layers in zip(*(block.cache.layers for block in blocks), strict=True)]
+            _begin_pass(block.cache, block.undone)
+        rows = batch.Packing([block.tokens.size for block in blocks], trees, verifying=True)
+        caches = [rows.each(layers) for layers in zip(*(block.cache.layers for block in blocks), strict=True)]
         tokens = mx.concatenate([block.tokens for block in blocks])
-        whole = context.ForwardContext(verifying=True, parts=parts)
-        with context.assigned(context.current, whole), recurrent.recording(), taps.collected() as hidden:
+        with rows.context(), recurrent.recording(), taps.collected() as hidden:
             logits = self._shared_network(tokens[None], cache=caches)[0]
 
         outputs = []
-        first = 0
-        for block in blocks:
-            block.cache.end_pass(block.tokens, block.tokens.size, branched=block.tree is not None)
-            own = slice(first, first + block.tokens.size)
+        for block, tree, own in zip(blocks, trees, rows.slices, strict=True):
+            block.cache.end_pass(block.tokens, block.undone, branched=_is_whole(tree))
             outputs.append(Output(logits[own], {tap: states[:, own] for tap, states in hidden.items()}))
-            first = own.stop
         return outputs
 
 
 def _if_it_branches(tree: Tree | None) -> Tree | None:
     """A tree with no branch runs as a chain, which needs no commit when all of it is accepted."""
     return tree if tree and tree.depths[-1] < len(tree.depths) - 1 else None
+
+
+def _is_whole(tree: Tree | None) -> bool:
+    """Whether a pass ran all of a tree, and not just its newest level."""
+    return tree is not None and tree.fresh == len(tree.parents)
 
 
 def _begin_pass(cache: Cache, undo: int) -> None:

@@ -254,7 +254,7 @@ def deepseek(w, c):
 
 
 LAYOUTS = {
-    **dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text"), llama),
+    **dict.fromkeys(("llama", "smollm3", "qwen2", "qwen3", "qwen3_moe", "gemma3_text"), llama),
     **dict.fromkeys(("deepseek_v3", "glm4_moe"), deepseek),
     "mimo": mimo,
     "gpt2": gpt2,

@@ -35,6 +35,9 @@ class CPUBackend(Backend):
         self.gumbel = self.native.gumbel
         self.softmax = self.native.softmax
         self.argmax = self.native.argmax
+        self.logsumexp = self.native.logsumexp
+        self.top_k = self.native.top_k
+        self.keep_rows = self.native.keep_rows
         self._kernels = self._kernels_by_name()
         self._check()
 
@@ -96,6 +99,9 @@ class CPUBackend(Backend):
 
     def fuse(self, network: nn.Module, host: FusedHost) -> bool:
         return fused.install(self.native, network, host)
+
+    def fuse_head(self, head: nn.Module, host: FusedHost) -> bool:
+        return fused.install_in_head(self.native, head, host)
 
     def linear(self, weight: mx.array) -> nn.Module:
         layer = nn.Module()

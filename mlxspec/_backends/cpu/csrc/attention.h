@@ -10,6 +10,13 @@
 
 namespace mlxspec {
 
+// What one row of a tree or of a sliding window may not see, beyond what causality hides.
+struct Sight {
+  int64_t first;      // keys before this one are hidden
+  int64_t tail_from;  // from this key on, `tail` is added to the scores
+  const float* tail;  // may be null
+};
+
 template <class T>
 struct Attention {
   Heads q;
@@ -19,10 +26,12 @@ struct Attention {
   Heads bias;          // added to the scores; data may be null
   const float* sinks;  // per query head, the score of a key with no value; may be null
   float* out;          // [batch, rows, heads, value width]
+  const Sight* sights = nullptr;  // one for each row, in place of `bias`
 };
 
 struct Query {
-  const float *q, *bias;
+  const float* q;
+  Sight sight;
   int64_t visible;  // keys from here on are hidden
   float sink;
   float* out;
@@ -58,8 +67,9 @@ APART void score_keys(const Attention<T>& a, const Query* queries, const T* k, i
     store(scores + first * N, sum_each(parts) * a.scale);
   }
   for (int n = 0; n < N; n++) {
-    if (queries[n].bias)
-      for (int64_t j = 0; j < keys; j++) scores[j * N + n] += queries[n].bias[j];
+    const auto& [first, tail_from, tail] = queries[n].sight;
+    for (int64_t j = 0; j < first; j++) scores[j * N + n] = HIDDEN;
+    for (int64_t j = tail_from; tail && j < keys; j++) scores[j * N + n] += tail[j - tail_from];
     for (int64_t j = queries[n].visible; j < ceil_div(keys, KEYS) * KEYS; j++) scores[j * N + n] = HIDDEN;
   }
 }
@@ -126,14 +136,18 @@ void attention(const Attention<T>& a) {
       int64_t b = item / tiles / kv_heads, kv = item / tiles % kv_heads, first = item % tiles * QUERIES;
       int64_t count = std::min<int64_t>(QUERIES, rows * repeats - first);
       Query queries[QUERIES];
+      int64_t skipped = keys;                  // no query of the tile sees the keys before this one
       for (int64_t n = 0; n < QUERIES; n++) {  // a short tile repeats its last query
         int64_t index = first + std::min(n, count - 1), t = index / repeats, h = kv * repeats + index % repeats;
-        queries[n] = {a.q.row(b, h, t), a.bias.data ? a.bias.row(b, h, t) : nullptr,
-                      a.causal ? keys - rows + t + 1 : keys, a.sinks ? a.sinks[h] : HIDDEN,
+        Sight sight = a.sights ? a.sights[t] : Sight{0, 0, a.bias.data ? a.bias.row(b, h, t) : nullptr};
+        queries[n] = {a.q.row(b, h, t), sight, a.causal ? keys - rows + t + 1 : keys, a.sinks ? a.sinks[h] : HIDDEN,
                       a.out + ((b * rows + t) * heads + h) * a.v.shape[3]};
+        skipped = std::min(skipped, sight.first);
       }
+      for (auto& query : queries)
+        query.sight.first -= skipped, query.sight.tail_from -= skipped, query.visible -= skipped;
       auto kernel = count == 1 ? attend<1, T> : count == 2 ? attend<2, T> : attend<4, T>;
-      kernel(a, queries, a.k.row(b, kv, 0), a.v.row(b, kv, 0));
+      kernel(a, queries, a.k.row(b, kv, skipped), a.v.row(b, kv, skipped));
     }
   });
 }

@@ -1,8 +1,10 @@
 // A Llama-style decoder block in two halves, made of the other kernels. It rounds exactly as they do one by one.
 #pragma once
 
-#include "attention.h"
+#include <tuple>
+
 #include "matmul.h"
+#include "rows.h"
 
 namespace mlxspec {
 
@@ -15,15 +17,28 @@ struct Linear {
   Layout layout;
   const uint32_t* panels;
   const float* bias;  // may be null
-
-  void operator()(const float* x, int64_t rows, float* y) const {
-    matmul(layout, panels, x, rows, y);
-    for (int64_t row = 0; bias && row < rows; row++) add_to(y + row * layout.outputs, bias, layout.outputs);
-  }
 };
 
+// Applies each layer to the same rows. Layers of one kind share the rounding of x, and one job of the pool.
+template <size_t N>
+void apply(const float* x, int64_t rows, const std::pair<const Linear*, float*> (&layers)[N]) {
+  Product products[N];
+  for (size_t i = 0; i < N; i++) products[i] = {layers[i].first->layout, layers[i].first->panels, layers[i].second};
+  auto kind = [&](size_t i) {
+    const Layout& layout = products[i].layout;
+    return std::tuple(layout.bits, layout.group, layout.real);
+  };
+  for (size_t first = 0, end = 1; first < N; first = end++) {
+    while (end < N && kind(end) == kind(first)) end++;
+    matmul({products + first, end - first}, x, rows);
+  }
+  for (const auto& [layer, y] : layers)
+    for (int64_t row = 0, width = layer->layout.outputs; layer->bias && row < rows; row++)
+      add_to(y + row * width, layer->bias, width);
+}
+
 struct Norm {
-  const float* weight;  // null where the family has no such norm
+  const float* weight;  // null where the block has no such norm
   int64_t width;
   float eps;
 
@@ -32,11 +47,10 @@ struct Norm {
   }
 };
 
-// One sequence's rows of a pass, and its cache: [heads, capacity, width] with `offset` rows filled.
+// One sequence's cache for one block: [heads, capacity, width], with `filled` rows before the pass.
 template <class T>
 struct Span {
-  int32_t offset;
-  int64_t rows, capacity;
+  int64_t filled, capacity;
   T *keys, *values;
 };
 
@@ -44,47 +58,55 @@ struct DecoderBlock {
   Linear q, k, v, o, gate, up, down;
   Norm before_attention, before_mlp, q_norm, k_norm;
   const float* periods;
-  Rotation turn;
+  Rotation turn;  // it has no pairs in a block without rotary embeddings
   int64_t head_width;
   float scale;
+  int64_t window;  // zero if a row sees every earlier key
 
-  // Appends the rows' keys and values to the caches. `queries` gets [heads, rows, width] for each sequence in turn.
+  int64_t width() const { return o.layout.outputs; }
+
+  // Appends the rows' keys and values to the caches, and leaves their queries as [rows, heads, width].
   template <class T>
-  void project(const float* x, int64_t rows, const std::vector<Span<T>>& spans, float* queries) const {
+  void project(const float* x, int64_t rows, const std::vector<Rows>& sequences, const Span<T>* spans, Angles& angles,
+               float* queries) const {
     const int64_t wide = q.layout.outputs, narrow = k.layout.outputs, size = rows * q.layout.inputs;
-    float *normed = scratch(size + rows * (wide + 3 * narrow)), *qs = normed + size, *ks = qs + rows * wide;
-    float *vs = ks + rows * narrow, *turned = vs + rows * narrow;
+    float *normed = scratch(size + rows * (wide + 2 * narrow) + head_width), *qs = normed + size;
+    float *ks = qs + rows * wide, *vs = ks + rows * narrow, *turned = vs + rows * narrow;
     before_attention(x, size, normed);
-    q(normed, rows, qs), k(normed, rows, ks), v(normed, rows, vs);
+    apply(before_attention.weight ? normed : x, rows, {{&q, qs}, {&k, ks}, {&v, vs}});
     q_norm(qs, rows * wide, qs), k_norm(ks, rows * narrow, ks);
-    for (const auto& span : spans) {
-      rope(by_token(qs, span.rows, wide), &span.offset, periods, turn, queries);
-      rope(by_token(ks, span.rows, narrow), &span.offset, periods, turn, turned);
-      append(by_head(turned, span.rows, span.rows, narrow), span.keys + span.offset * head_width, span.capacity);
-      append(by_token(vs, span.rows, narrow), span.values + span.offset * head_width, span.capacity);
-      qs += span.rows * wide, queries += span.rows * wide, ks += span.rows * narrow, vs += span.rows * narrow;
+    const float* table = angles.of(sequences, periods, turn);
+    for (const auto& own : sequences) {
+      const Span<T>& span = *spans++;
+      for (int64_t slot = span.filled; slot < span.filled + own.count; slot++, table += 2 * turn.pairs) {
+        for (float* end = qs + wide; qs < end; qs += head_width, queries += head_width)
+          turn.rotate(qs, head_width, table, queries);
+        for (int64_t h = 0; h < narrow / head_width; h++, ks += head_width, vs += head_width) {
+          turn.rotate(ks, head_width, table, turned);
+          write(turned, span.keys + (h * span.capacity + slot) * head_width);
+          write(vs, span.values + (h * span.capacity + slot) * head_width);
+        }
+      }
     }
   }
 
   // Adds the results of attention and then of the MLP to x.
   template <class T>
-  void finish(float* x, int64_t rows, const std::vector<Span<T>>& spans, const float* queries) const {
-    const int64_t wide = q.layout.outputs, size = rows * q.layout.inputs, inner = rows * gate.layout.outputs;
+  void finish(float* x, int64_t rows, const std::vector<Rows>& sequences, const Span<T>* spans,
+              const float* queries) const {
+    const int64_t wide = q.layout.outputs, size = rows * width(), inner = rows * gate.layout.outputs;
     float *mixed = scratch(rows * wide + size + 2 * inner), *state = mixed + rows * wide;
     float *gates = state + size, *ups = gates + inner;
-    int64_t at = 0;
-    for (const auto& span : spans) {
-      auto cached = [&](T* data) { return by_head(data, span.offset + span.rows, span.capacity, k.layout.outputs); };
-      Heads own = by_head(queries + at, span.rows, span.rows, wide);
-      attention<T>({own, cached(span.keys), cached(span.values), scale, true, {}, nullptr, mixed + at});
-      at += span.rows * wide;
+    for (int64_t at = 0; const auto& own : sequences) {
+      attend(queries + at, own, *spans++, mixed + at);
+      at += own.count * wide;
     }
-    o(mixed, rows, state);
+    apply(mixed, rows, {{&o, state}});
     add_to(x, state, size);
     before_mlp(x, size, state);
-    gate(state, rows, gates), up(state, rows, ups);
+    apply(state, rows, {{&gate, gates}, {&up, ups}});
     swiglu(gates, ups, inner, gates);
-    down(gates, rows, state);
+    apply(gates, rows, {{&down, state}});
     add_to(x, state, size);
   }
 
@@ -95,21 +117,21 @@ struct DecoderBlock {
     return reinterpret_cast<float*>(floats.data());
   }
 
-  Heads by_token(const float* data, int64_t rows, int64_t total) const {
-    return {data, {1, total / head_width, rows, head_width}, {0, head_width, total}};
+  template <class T>
+  void attend(const float* queries, const Rows& rows, const Span<T>& span, float* out) const {
+    const int64_t wide = q.layout.outputs, kv_heads = k.layout.outputs / head_width, keys = span.filled + rows.count;
+    auto cached = [&](const T* data) {
+      return HeadsOf<T>{data, {1, kv_heads, keys, head_width}, {0, span.capacity * head_width, head_width}};
+    };
+    Heads own{queries, {1, wide / head_width, rows.count, head_width}, {0, head_width, wide}};
+    std::vector<float> tails;
+    std::vector<Sight> sights = rows.sights(span.filled, window, tails);
+    attention<T>({own, cached(span.keys), cached(span.values), scale, true, {}, nullptr, out, sights.data()});
   }
 
   template <class T>
-  HeadsOf<T> by_head(const T* data, int64_t rows, int64_t capacity, int64_t total) const {
-    return {data, {1, total / head_width, rows, head_width}, {0, capacity * head_width, head_width}};
-  }
-
-  template <class T>
-  void append(const Heads& rows, T* to, int64_t capacity) const {
-    for (int64_t h = 0; h < rows.shape[1]; h++)
-      for (int64_t t = 0; t < rows.shape[2]; t++)
-        for (int64_t d = 0; d < head_width; d += LANES)
-          store_narrowed(to + (h * capacity + t) * head_width + d, load<Floats>(rows.row(0, h, t) + d));
+  void write(const float* from, T* to) const {
+    for (int64_t d = 0; d < head_width; d += LANES) store_narrowed(to + d, load<Floats>(from + d));
   }
 };
 

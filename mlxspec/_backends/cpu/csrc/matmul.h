@@ -7,6 +7,7 @@
 // Each row of x is quantized and summed alone, in a fixed order: its result never depends on the others.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "pool.h"
@@ -91,9 +92,9 @@ APART void quantize(const float* x, Block<GROUP>& block) {
 
 // Asks for later weights while these are used.
 INLINE void prefetch(const uint32_t* w) {
-#if defined(MLXSPEC_VNNI) && defined(__SSE4A__)  // AMD
+#if defined(MLXSPEC_AVX512) && defined(__SSE4A__)  // AMD
   UNROLL for (int i = 0; i < PANEL; i += 16) __builtin_prefetch(w + 2048 + i, 0, 2);
-#elif defined(MLXSPEC_VNNI)
+#elif defined(MLXSPEC_AVX512)
   // The next 32 kB, a little from each of its pages in turn: a Xeon keeps more reads in flight that way.
   constexpr uintptr_t PAGE = 4096, PAGES = 8, WINDOW = PAGE * PAGES, STEP = PANEL * 4;
   uintptr_t at = reinterpret_cast<uintptr_t>(w), step = at % WINDOW / STEP;
@@ -198,17 +199,33 @@ APART void dense_tile(const Layout& layout, const uint32_t* w, const float* x, f
   store_tile(sums, y, layout.outputs, columns);
 }
 
-// Calls tile(ROWS, first row, panel, its corner of y, columns left) for every tile of y.
+// One matrix, and where its product goes.
+struct Product {
+  Layout layout;
+  const uint32_t* w;
+  float* y;
+};
+
+// Matrices that multiply the same rows, and whose layouts differ only in their outputs. They make one job.
+using Products = std::span<const Product>;
+
+// Calls tile(ROWS, layout, first row, panel, its corner of y, columns left) for every tile of every y.
 template <class F>
-void each_tile(const Layout& layout, const uint32_t* w, int64_t rows, float* y, F tile) {
-  const int64_t panel_words = layout.record_words() * PANEL;
-  parallel(ceil_div(layout.outputs, PANEL), ceil_div(8192, panel_words), [&](int64_t begin, int64_t end) {
-    for (int64_t column = begin * PANEL; column < end * PANEL; column += PANEL)
-      for (int64_t row = 0; row < rows; row += TILE)
-        with_constant<TILE>(std::min<int64_t>(TILE, rows - row), [&](auto height) {
-          float* corner = y + row * layout.outputs + column;
-          tile(height, row, w + column / PANEL * panel_words, corner, layout.outputs - column);
-        });
+void each_tile(Products products, int64_t rows, F tile) {
+  const int64_t panel_words = products[0].layout.record_words() * PANEL;
+  int64_t panels = 0;
+  for (const auto& product : products) panels += ceil_div(product.layout.outputs, PANEL);
+  parallel(panels, ceil_div(8192, panel_words), [&](int64_t begin, int64_t end) {
+    for (const auto& [layout, w, y] : products) {
+      const int64_t own = ceil_div(layout.outputs, PANEL);
+      for (int64_t panel = std::max<int64_t>(begin, 0); panel < std::min(end, own); panel++)
+        for (int64_t row = 0, column = panel * PANEL; row < rows; row += TILE)
+          with_constant<TILE>(std::min<int64_t>(TILE, rows - row), [&](auto height) {
+            float* corner = y + row * layout.outputs + column;
+            tile(height, layout, row, w + panel * panel_words, corner, layout.outputs - column);
+          });
+      begin -= own, end -= own;
+    }
   });
 }
 
@@ -219,40 +236,46 @@ constexpr int64_t block_index(int64_t row, int64_t group, int64_t rows, int64_t 
 }
 
 template <int BITS, int GROUP>
-void multiply_blocks(const Layout& layout, const uint32_t* w, const Block<GROUP>* blocks, int64_t rows, float* y) {
-  each_tile(layout, w, rows, y, [&](auto height, int64_t row, const uint32_t* panel, float* out, int64_t columns) {
+void multiply_blocks(Products products, const Block<GROUP>* blocks, int64_t rows) {
+  each_tile(products, rows, [&](auto height, auto& layout, int64_t row, auto panel, float* out, int64_t columns) {
     quantized_tile<BITS, GROUP, height()>(layout, panel, blocks + row * (layout.inputs / GROUP), out, columns);
   });
 }
 
 template <int BITS, int GROUP>
-void quantized_matmul(const Layout& layout, const uint32_t* w, const float* x, int64_t rows, float* y) {
-  const int64_t groups = layout.inputs / GROUP;
+void quantized_matmul(Products products, const float* x, int64_t rows) {
+  const int64_t inputs = products[0].layout.inputs, groups = inputs / GROUP;
   static thread_local std::vector<Block<GROUP>> scratch;
   if (int64_t(scratch.size()) < rows * groups) scratch.resize(rows * groups);
   Block<GROUP>* blocks = scratch.data();
-  parallel(rows, ceil_div(16384, layout.inputs), [&](int64_t begin, int64_t end) {
+  parallel(rows, ceil_div(16384, inputs), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; row++)
       for (int64_t g = 0; g < groups; g++)
-        quantize<BITS>(x + row * layout.inputs + g * GROUP, blocks[block_index(row, g, rows, groups)]);
+        quantize<BITS>(x + row * inputs + g * GROUP, blocks[block_index(row, g, rows, groups)]);
   });
-  multiply_blocks<BITS>(layout, w, blocks, rows, y);
+  multiply_blocks<BITS>(products, blocks, rows);
 }
 
 template <Real REAL>
-void dense_matmul(const Layout& layout, const uint32_t* w, const float* x, int64_t rows, float* y) {
-  each_tile(layout, w, rows, y, [&](auto height, int64_t row, const uint32_t* panel, float* out, int64_t columns) {
+void dense_matmul(Products products, const float* x, int64_t rows) {
+  each_tile(products, rows, [&](auto height, auto& layout, int64_t row, auto panel, float* out, int64_t columns) {
     dense_tile<REAL, height()>(layout, panel, x + row * layout.inputs, out, columns);
   });
 }
 
-inline void matmul(const Layout& layout, const uint32_t* w, const float* x, int64_t rows, float* y) {
+inline void matmul(Products products, const float* x, int64_t rows) {
+  const Layout& layout = products[0].layout;
   auto kernel = dense_matmul<Real::float32>;
   if (layout.real == Real::float16) kernel = dense_matmul<Real::float16>;
   if (layout.real == Real::bfloat16) kernel = dense_matmul<Real::bfloat16>;
   if (layout.bits == 4) kernel = layout.group == 32 ? quantized_matmul<4, 32> : quantized_matmul<4, 64>;
   if (layout.bits == 8) kernel = layout.group == 32 ? quantized_matmul<8, 32> : quantized_matmul<8, 64>;
-  kernel(layout, w, x, rows, y);
+  kernel(products, x, rows);
+}
+
+inline void matmul(const Layout& layout, const uint32_t* w, const float* x, int64_t rows, float* y) {
+  const Product product[] = {{layout, w, y}};
+  matmul(product, x, rows);
 }
 
 }  // namespace mlxspec

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "block_op.h"
+#include "cache_ops.h"
 #include "hybrid_ops.h"
 
 namespace nb = nanobind;
@@ -81,6 +82,26 @@ mx::array argmax_op(const mx::array& x) {
     for (int row = 0; row < rows; row++) store(y + row, argmax(from + row * width, width));
   };
   return lazy("RowArgmax", {x.shape(0)}, {f32(x)}, body, mx::int32);
+}
+
+mx::array top_k_op(const mx::array& x, int count) {
+  require(x.ndim() == 2 && count > 0 && x.shape(1) > 0, "top_k: the input must be a matrix");
+  int rows = x.shape(0), width = x.shape(1), kept = std::min(count, width);
+  auto body = [=](Inputs& in, float* y) {
+    const float* from = in.flat(0);
+    for (int64_t row = 0; row < rows; row++)
+      top_k(from + row * width, width, kept, reinterpret_cast<int32_t*>(y) + row * kept);
+  };
+  return lazy("RowTopK", {rows, kept}, {f32(x)}, body, mx::int32);
+}
+
+mx::array logsumexp_op(const mx::array& x) {
+  require(x.ndim() == 2 && x.size() > 0, "logsumexp: the input must be a matrix");
+  auto body = [rows = x.shape(0), width = int64_t(x.shape(1))](Inputs& in, float* y) {
+    const float* from = in.flat(0);
+    for (int row = 0; row < rows; row++) y[row] = logsumexp(from + row * width, width);
+  };
+  return lazy("RowLogSumExp", {x.shape(0), 1}, {f32(x)}, body);
 }
 
 mx::array rope_op(const mx::array& x, const mx::array& offset, const mx::array& periods, bool adjacent, float scale) {
@@ -177,9 +198,17 @@ NB_MODULE(mlxspec_kernels, m) {
         new (self) Layout{outputs, inputs, bits, group, Real(real)};
       });
   using Matrices = std::vector<HeldBlock::Matrix>;
+  using Scales = std::vector<std::optional<HeldBlock::Scale>>;
   nb::class_<HeldBlock>(m, "Block")
-      .def(nb::init<Matrices, std::vector<HeldBlock::Scale>, mx::array, bool, float, int, float>());
-  nb::class_<Stack>(m, "Stack").def(nb::init<std::vector<HeldBlock>>()).def("__call__", &Stack::operator());
+      .def(nb::init<Matrices, Scales, HeldBlock::Rope, int, float, int>())
+      .def_prop_ro("head_width", [](const HeldBlock& block) { return block.head_width; })
+      .def_prop_ro("kv_heads", [](const HeldBlock& block) { return block.k.layout.outputs / block.head_width; });
+  nb::class_<Stack>(m, "Stack")
+      .def(nb::init<std::vector<HeldBlock>>())
+      .def("__call__", &Stack::operator(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+  m.def("keep_rows", keep_rows);
+  m.def("top_k", top_k_op);
+  m.def("logsumexp", logsumexp_op);
   m.def("use_threads", [](int threads) { Pool::shared().grow(threads); });
   m.def("busy_seconds", [] { return busy_seconds.load(); });
   bind_training(m);

@@ -87,34 +87,74 @@ inline int32_t argmax(const float* x, int64_t width) {
   return best;
 }
 
+// The columns of a row's `count` greatest numbers, the greatest first. The lower column wins a tie, and NaN is least.
+inline void top_k(const float* x, int32_t width, int32_t count, int32_t* columns) {
+  std::vector<std::pair<float, int32_t>> best;  // negated, so that the pairs sort in the wanted order
+  for (int32_t i = 0; i < count; i++) best.emplace_back(std::isnan(x[i]) ? INFINITY : -x[i], i);
+  std::make_heap(best.begin(), best.end());
+  for (int32_t start = count; start < width; start += 4 * LANES) {
+    const int32_t end = std::min(start + 4 * LANES, width);
+    Floats peaks = splat(-INFINITY);
+    for (int32_t i = start; i < end; i += LANES) peaks = larger(load_some(x + i, end - i), peaks);
+    if (-reduce(peaks, larger) >= best[0].first) continue;
+    for (int32_t i = start; i < end; i++) {
+      if (!(-x[i] < best[0].first)) continue;
+      std::pop_heap(best.begin(), best.end());
+      best.back() = {-x[i], i};
+      std::push_heap(best.begin(), best.end());
+    }
+  }
+  std::sort_heap(best.begin(), best.end());
+  for (const auto& pair : best) *columns++ = pair.second;
+}
+
+inline float logsumexp(const float* x, int64_t width) {
+  const float peak = x[argmax(x, width)];
+  if (std::isinf(peak)) return peak;
+  Floats totals{};
+  const int64_t whole = width / LANES * LANES;
+  for (int64_t i = 0; i < whole; i += LANES) {
+    Floats v = load<Floats>(x + i);
+    totals += v == v ? exp(v - peak) : v;  // `exp` would lose a NaN
+  }
+  float total = sum(totals);
+  for (int64_t i = whole; i < width; i++) total += std::exp(x[i] - peak);
+  return peak + std::log(total);
+}
+
 struct Rotation {
   int64_t pairs;
   bool adjacent;  // whether a pair is (2i, 2i + 1), not (i, i + pairs)
   float scale;
+
+  // Pair i turns by position * scale / periods[i]. `table` gets the cosines, and then the sines.
+  void angles(int64_t position, const float* periods, float* table) const {
+    for (int64_t i = 0; i < pairs; i++) sincosf(position * scale * (1 / periods[i]), table + pairs + i, table + i);
+  }
+
+  void rotate(const float* __restrict from, int64_t width, const float* __restrict table, float* __restrict to) const {
+    auto turn = [&](int64_t i, int64_t first, int64_t second) {
+      to[first] = from[first] * table[i] - from[second] * table[pairs + i];
+      to[second] = from[first] * table[pairs + i] + from[second] * table[i];
+    };
+    if (adjacent)
+      for (int64_t i = 0; i < pairs; i++) turn(i, 2 * i, 2 * i + 1);
+    else
+      for (int64_t i = 0; i < pairs; i++) turn(i, i, i + pairs);
+    std::copy(from + 2 * pairs, from + width, to + 2 * pairs);
+  }
 };
 
-// Row t of batch b turns by (offsets[b] + t) * scale / periods[i]. y is contiguous, in x's shape.
+// Row t of batch b is at position offsets[b] + t. y is contiguous, in x's shape.
 inline void rope(const Heads& x, const int32_t* offsets, const float* periods, Rotation turn, float* y) {
-  const int64_t heads = x.shape[1], rows = x.shape[2], width = x.shape[3], pairs = turn.pairs;
+  const int64_t heads = x.shape[1], rows = x.shape[2], width = x.shape[3];
   parallel(x.shape[0] * rows, ceil_div(FLOATS_PER_TASK, heads * width), [&](int64_t begin, int64_t end) {
-    std::vector<float> table(2 * pairs);
-    float *__restrict cos = table.data(), *__restrict sin = cos + pairs;
+    std::vector<float> table(2 * turn.pairs);
     for (int64_t item = begin; item < end; item++) {
       int64_t b = item / rows, t = item % rows;
-      for (int64_t i = 0; i < pairs; i++) sincosf((offsets[b] + t) * turn.scale * (1 / periods[i]), sin + i, cos + i);
-      for (int64_t h = 0; h < heads; h++) {
-        const float* __restrict from = x.row(b, h, t);
-        float* __restrict to = y + ((b * heads + h) * rows + t) * width;
-        auto rotate = [&](int64_t i, int64_t first, int64_t second) {
-          to[first] = from[first] * cos[i] - from[second] * sin[i];
-          to[second] = from[first] * sin[i] + from[second] * cos[i];
-        };
-        if (turn.adjacent)
-          for (int64_t i = 0; i < pairs; i++) rotate(i, 2 * i, 2 * i + 1);
-        else
-          for (int64_t i = 0; i < pairs; i++) rotate(i, i, i + pairs);
-        std::copy(from + 2 * pairs, from + width, to + 2 * pairs);
-      }
+      turn.angles(offsets[b] + t, periods, table.data());
+      for (int64_t h = 0; h < heads; h++)
+        turn.rotate(x.row(b, h, t), width, table.data(), y + ((b * heads + h) * rows + t) * width);
     }
   });
 }

@@ -8,8 +8,8 @@
 #include <cstring>
 #include <utility>
 
-#if defined(__AVX512VNNI__) && defined(__AVX512BW__)
-#define MLXSPEC_VNNI
+#if defined(__AVX512BW__)
+#define MLXSPEC_AVX512
 #include <immintrin.h>
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define MLXSPEC_AVX2
@@ -28,8 +28,11 @@
 namespace mlxspec {
 
 // TILE is how many activation rows share one read of the weights: as many as fit in registers.
-#if defined(MLXSPEC_VNNI)
+#if defined(MLXSPEC_AVX512) && defined(__AVX512VNNI__)
 constexpr const char* ISA = "AVX-512 VNNI";
+constexpr int LANES = 16, TILE = 8;
+#elif defined(MLXSPEC_AVX512)
+constexpr const char* ISA = "AVX-512";
 constexpr int LANES = 16, TILE = 8;
 #elif defined(MLXSPEC_AVX2)
 constexpr const char* ISA = "AVX2";
@@ -74,7 +77,7 @@ INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
 // Builds turn contraction off and fuse only here, so every tile shape rounds alike.
 INLINE Floats fma(Floats a, Floats b, Floats c) {
-#if defined(MLXSPEC_VNNI)
+#if defined(MLXSPEC_AVX512)
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(MLXSPEC_AVX2)
   return _mm256_fmadd_ps(a, b, c);
@@ -85,7 +88,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 
 // Each lane, which must fit, as one byte.
 INLINE void store_bytes(int8_t* to, Ints x) {
-#if defined(MLXSPEC_VNNI)
+#if defined(MLXSPEC_AVX512)
   store(to, _mm512_cvtepi32_epi8((__m512i)x));
 #elif defined(MLXSPEC_AVX2)
   __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
@@ -102,7 +105,7 @@ typedef uint16_t Half;
 INLINE Floats widened(const float* from) { return load<Floats>(from); }
 INLINE void store_narrowed(float* to, Floats x) { store(to, x); }
 
-#if defined(MLXSPEC_VNNI)
+#if defined(MLXSPEC_AVX512)
 INLINE Floats widened(const Half* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 INLINE void store_narrowed(Half* to, Floats x) { store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 #elif defined(MLXSPEC_AVX2)
@@ -118,11 +121,23 @@ INLINE void store_narrowed(Half* to, Floats x) { store(to, vcvt_f16_f32(x)); }
 // or below 128, and it is due after each.
 struct ByteDot {
   Ints total{};
-#if defined(MLXSPEC_VNNI)
+#if defined(MLXSPEC_AVX512) && defined(__AVX512VNNI__)
   static constexpr bool WHOLE_BYTES = true;
   // As an intrinsic, GCC copies the accumulator around every use.
   INLINE void add(Words w, Ints x) { asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(w), "v"(x)); }
   INLINE void carry() {}
+#elif defined(MLXSPEC_AVX512)
+  static constexpr bool WHOLE_BYTES = false;
+  __m512i shorts{};
+  INLINE void add(Words w, Ints x) {
+    shorts = _mm512_add_epi16(shorts, _mm512_maddubs_epi16((__m512i)w, (__m512i)x));
+    asm("" : "+v"(shorts));  // keeps the sum in order, and so in registers
+  }
+  INLINE void carry() {
+    total += (Ints)_mm512_madd_epi16(shorts, _mm512_set1_epi16(1));
+    shorts = __m512i{};
+    asm("" : "+v"(total));
+  }
 #elif defined(MLXSPEC_AVX2)
   static constexpr bool WHOLE_BYTES = false;
   __m256i shorts{};

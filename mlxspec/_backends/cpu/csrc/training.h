@@ -67,7 +67,7 @@ inline void gemm(const Matrix& a, const Matrix& b, float* y) {
   });
   const int64_t band = std::max<int64_t>(1, 6000 / groups / TILE) * TILE;  // rows of a that stay in the L2 cache
   for (int64_t row = 0; row < a.rows; row += band)
-    multiply_blocks<GEMM_BITS>(layout, w, blocks + row * groups, std::min(band, a.rows - row), y + row * b.rows);
+    multiply_blocks<GEMM_BITS>({{{layout, w, y + row * b.rows}}}, blocks + row * groups, std::min(band, a.rows - row));
 }
 
 // Calls f(offset of the row) for each row.
