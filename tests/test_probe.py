@@ -136,7 +136,7 @@ def test_a_model_whose_drafts_would_change_its_text_does_not_draft(rewrite, load
     result = load(network).generate(PROMPT, max_tokens=LENGTH)
     assert (result.method, result.tokens) == ("none", stock_tokens(network))
     assert notices.text.count("Nothing can draft") == 1
-    with pytest.raises(mlxspec.MlxspecError, match=r"verify pass.*--method none"):
+    with pytest.raises(mlxspec.MlxspecError, match=r"method must be none.*verify pass"):
         load(network, method="ngram")
     with pytest.raises(mlxspec.MlxspecError, match=r"cannot draft.*verify pass"):
         load(architectures.build("qwen2", **SHALLOW), draft_model=network)

@@ -101,7 +101,7 @@ def load(
     if not rollback and options.method != "none":
         problem = f"Nothing can draft for this model: {rollback.reason}."
         if options.method != "auto" or draft_model is not None:
-            raise MlxspecError(f"{problem} Use --method none, without --draft-model.")
+            raise OptionError("method", f"must be none, with no {{}}. {problem}", "draft_model")
         log.warning(f"{problem} Decoding plainly. --method none hides this notice.")
     elif not ready.capabilities.replay and options.method != "none":
         log.info(f"Drafting gains less on this model: {ready.capabilities.replay.reason}.")
@@ -158,7 +158,7 @@ def fetch_target(name: str, trust_remote_code: bool) -> Path:
     def check(folder: Path, size: int) -> None:
         config = language_model.read_config(folder, name)
         if format_of(config):
-            raise MlxspecError(f"{name} is a draft head. Give it as --draft-model, and its target as --model.")
+            raise OptionError("model", f"{name} is a draft head. Name its target, and give it as {{}}.", "draft_model")
         language_model.require_supported(config, name, trust_remote_code)
         _require_memory(size, name)
 
