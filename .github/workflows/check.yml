@@ -19,16 +19,13 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
-      - run: pip install -e ".[dev]"
+      - run: ./uv sync --extra dev
       - name: Check the back end
         shell: bash
-        run: mlxspec check | sed 's/^/    /' | tee -a "$GITHUB_STEP_SUMMARY"
+        run: ./uv run mlxspec check | sed 's/^/    /' | tee -a "$GITHUB_STEP_SUMMARY"
       - name: Run the tests
         if: ${{ !cancelled() }}
-        run: pytest -n 2
+        run: ./uv run --extra dev pytest -n 2
       - name: Run a Mac's code paths under the Metal stand-in
         if: ${{ !cancelled() && runner.os == 'Linux' }}
-        run: .ci/stand-in -n 2
+        run: ./uv run --extra dev .ci/stand-in -n 2
