@@ -25,14 +25,14 @@ from mlxspec._checkpoint import catalogue, language_model
 from mlxspec._control.calibration import Calibration
 from mlxspec._control.controller import Controller
 from mlxspec._control.costs import Setup
-from mlxspec._decode import lattice, unroll
-from mlxspec._decode.draft import Budget, DrafterSpec
+from mlxspec._decode import continuation, lattice, unroll
+from mlxspec._decode.draft import Budget, Draft, DrafterSpec
 from mlxspec._decode.loop import Decoder
 from mlxspec._decode.policy import Policy
 from mlxspec._decode.request import Request
 from mlxspec._decode.round import Round
 from mlxspec._decode.sequence import Sequence
-from mlxspec._drafters import ngram
+from mlxspec._drafters import lookup
 from mlxspec._drafters.block import BLOCK_FORMATS
 from mlxspec._drafters.loading import head_method
 from mlxspec._drafters.mtp import MTP
@@ -225,7 +225,7 @@ class Run:
             # Its clock is the device's alone. That makes the run repeatable, and makes host reads look free.
             calibration = Calibration(Setup(head.relative_cost, head.one_pass, tiled=True))
             policy = Controller(calibration, case.max_depth, clock=lambda: device.busy_seconds)
-            methods.append(ngram.method())
+            methods.append(lookup.ngram(lookup.Replies()))
         self.decoder = Decoder(policy)
 
         prompt = self.text[:CONTEXT]
@@ -241,6 +241,10 @@ class Run:
         self.device.wait(confidences)
         return [self.chance.uniform(2 * ACCEPTANCE - 1, 1) for _ in range(confidences.size)]
 
+    def read_draft_tokens(self, draft: Draft) -> list[int]:
+        self.device.wait(draft.tokens)
+        return self.text[len(self.sequence.tokens) :][: draft.num_draft_tokens]
+
     def read_round(self, verified: Round) -> tuple[list[int], list[int]]:
         self.device.wait(verified.outcome)
         if verified.plan.method and verified.plan.method.name == self.measured:
@@ -248,9 +252,8 @@ class Run:
         self.buffers = cut_graphs(self.sequence, self.request.sampler, verified)
 
         coming = self.text[len(self.sequence.tokens) :][: verified.num_draft_tokens + 1]
-        if verified.plan.draft:
-            looked_up = [token for token, _ in verified.plan.draft.matches[: verified.num_draft_tokens]]
-            accepted = common_prefix_length(looked_up, coming)
+        if verified.plan.found:
+            accepted = common_prefix_length(verified.plan.found.tokens, coming)
         else:
             accepted = 0
             while accepted < verified.num_draft_tokens and self.chance.random() < ACCEPTANCE:
@@ -271,6 +274,7 @@ class Run:
     def attached(self) -> Iterator[None]:
         with (
             mock.patch.object(Round, "read", lambda verified: self.read_round(verified)),
+            mock.patch.object(continuation, "read_draft_tokens", self.read_draft_tokens),
             mock.patch.object(unroll, "read_confidences", self.read_confidences),
             mock.patch.object(lattice, "read_confidences", self.read_confidences),
         ):

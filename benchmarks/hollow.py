@@ -19,7 +19,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import gated_delta
 
 from mlxspec._backends.metal import MetalBackend
-from mlxspec._drafters.ngram import Lookup
+from mlxspec._drafters.lookup import Lookup
 from mlxspec._model.model import Model
 
 # This is an M2 Max's peak, in bytes a second. A real pass is slower, and so hides more of the host's time.

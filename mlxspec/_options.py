@@ -11,6 +11,7 @@ from ._errors import MlxspecError, OptionError
 
 MAX_DRAFT_TOKENS = 64
 MAX_LOGPROBS = 20
+MAX_PREDICTION = 1_000_000  # In characters.
 # A model's generation_config.json can recommend these options, under these keys.
 RECOMMENDED = {
     "temp": "temperature",
@@ -61,6 +62,11 @@ class Options(BaseModel):
     )
     tree_nodes: int = Field(
         default=0, ge=0, le=MAX_DRAFT_TOKENS, description="Draft a tree of this many tokens instead of a chain."
+    )
+    prediction: str | None = Field(
+        default=None,
+        max_length=MAX_PREDICTION,
+        description="Text that the reply is expected to resemble, such as a file before an edit. It only adds speed.",
     )
 
     system_prompt: str | None = Field(default=None, description="System message for the chat template.")
@@ -151,6 +157,17 @@ class Options(BaseModel):
             return 0 if value else None
         return value
 
+    @field_validator("prediction", mode="before")
+    @classmethod
+    def _predicted_text(cls, value: Any) -> Any:
+        """OpenAI wraps the text in an object, and may split it into parts."""
+        content = value.get("content", value) if isinstance(value, dict) and value.get("type") == "content" else value
+        if isinstance(content, list) and all(_is_text_part(part) for part in content):
+            content = "".join(part["text"] for part in content)
+        if not isinstance(content, str | None):
+            raise ValueError('It should be text, or {"type": "content", "content": ...} with text or text parts')
+        return content and content.encode(errors="replace").decode()  # No tokenizer takes half of a surrogate pair.
+
     @property
     def thinking_is_off(self) -> bool:
         """The template's own variable is the more exact, and wins."""
@@ -182,6 +199,10 @@ class Options(BaseModel):
             if cap is not None and (getattr(options, name) or 0) > cap:
                 raise OptionError(name, "is more than {}. Leave out one of the two.", "max_draft_tokens")
         return options
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
 def _can_be_off(name: str) -> bool:

@@ -4,6 +4,7 @@ The cost curves are estimates for Qwen's 27B and 35B-A3B from MLX 0.32.5's choic
 timings. They are in plain steps, by the rows of a pass.
 """
 
+from collections import namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -47,6 +48,9 @@ BLOCK = Head(0.12, first=0.17, step=0.002)
 LONG_BLOCK = Head(0.12, first=0.2, step=0.002, max_depth=15)
 
 
+Verified = namedtuple("Verified", "request plan num_draft_tokens num_proposed confidences")
+
+
 class Request:
     def __init__(self, method, length, trees):
         self.sampler = SimpleNamespace(greedy=True)
@@ -55,6 +59,7 @@ class Request:
         self.sequence = SimpleNamespace(drafters=drafters, target=target)
         self.reply = SimpleNamespace(tokens=[], room=length)
         self.stats = SimpleNamespace(rounds=0)
+        self.constraint = None
 
     def max_depth(self):
         return self.reply.room - 1
@@ -150,7 +155,7 @@ class Reply:
             request.stats.rounds += bool(request.reply.tokens)
             request.reply.tokens += [0] * (1 + accepted)
             request.reply.room -= 1 + accepted
-            verified = SimpleNamespace(request=request, plan=plan, num_draft_tokens=count, confidences=confidences)
+            verified = Verified(request, plan, count, count, confidences)
             controller.learn([verified], [[0] * (1 + accepted)], False, False)
             self.plans.append((plan, count))
         controller.release(request)

@@ -53,7 +53,7 @@ class Walk:
         self.tokens = []
 
     def allowed(self):
-        row = self.constraint.allowed([[]])[0] if self.constraint else np.ones(self.chat.size, bool)
+        row = self.constraint.allowed([]).copy() if self.constraint else np.ones(self.chat.size, bool)
         row[self.forbidden] = False
         return row
 
@@ -219,7 +219,7 @@ def test_a_drafts_rows_have_the_masks_of_plain_decoding(name):
     for start in range(0, len(plain.tokens), 5):
         block = plain.tokens[start : start + 5]
         paths = [block[:length] for length in range(len(block))]
-        rows = drafting.constraint.allowed([*paths, [0, 0], plain.chat.ends[:1]])
+        rows = list(map(drafting.constraint.allowed, [*paths, [0, 0], plain.chat.ends[:1]]))
         for row, token in zip(rows, block, strict=False):
             assert (row == stepping.allowed()).all()
             stepping.add(token)

@@ -1,6 +1,7 @@
 """The controller, in the real loop, on a simulated machine whose clock moves only by what each pass costs."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from mlxspec._chat.stops import StopStrings
 from mlxspec._control.calibration import Calibration
 from mlxspec._control.controller import Controller
 from mlxspec._control.costs import Costs, Setup, Work
+from mlxspec._control.planner import DraftPlanner
 from mlxspec._decode import drafter_set
 from mlxspec._decode.draft import Budget, Drafter, DrafterSpec
 from mlxspec._decode.loop import Decoder
@@ -27,7 +29,7 @@ from mlxspec._decode.policy import Policy
 from mlxspec._decode.request import Request
 from mlxspec._decode.sampling import Sampler
 from mlxspec._decode.sequence import Sequence
-from mlxspec._drafters import ngram
+from mlxspec._drafters import lookup
 from mlxspec._engine.conversation import Conversation
 from mlxspec._engine.load import load_core
 from mlxspec._model.cache import Cache
@@ -189,10 +191,12 @@ def test_a_block_drafter_is_priced_by_the_pass():
     """Charged by the token, as an MTP head of its size would be, it starts with drafts that are too short."""
     lengths = {}
     for one_pass in (True, False):
-        reply = simulated.Reply(simulated.STEPPED_CURVES["M2 Max, 4 bits"], simulated.BLOCK, 0.8, seed=0, length=40)
-        reply.controlled(Calibration(Setup(simulated.BLOCK.relative_cost, one_pass, tiled=True)))
-        lengths[one_pass] = np.mean([count for _, count in reply.plans if count])
-    assert lengths[True] > 5.5 > lengths[False]
+        curve = simulated.STEPPED_CURVES["M2 Max, 4 bits"]
+        replies = [simulated.Reply(curve, simulated.BLOCK, 0.8, seed, length=40) for seed in SEEDS]
+        for reply in replies:
+            reply.controlled(Calibration(Setup(simulated.BLOCK.relative_cost, one_pass, tiled=True)))
+        lengths[one_pass] = np.mean([count for reply in replies for _, count in reply.plans if count])
+    assert lengths[True] > 6 > lengths[False]
 
 
 def test_a_block_drafters_confidence_saves_rows_where_they_are_dear():
@@ -251,9 +255,44 @@ def test_the_drafters_confidence_beats_every_fixed_depth():
 def test_lookup_and_a_drafter_work_together():
     fresh = np.random.default_rng(1).permutation(VOCABULARY).tolist()
     machine = Machine(CURVES["M5"], 0.1, 0.7, text=fresh[:200] + fresh[:200] + fresh[200:])
-    together = machine.controlled([machine.method, ngram.method()])
+    together = machine.controlled([machine.method, lookup.ngram()])
     assert machine.requests[0].method == "simulated+ngram"
-    assert together < 0.9 * min(machine.controlled([machine.method]), machine.controlled([ngram.method()]))
+    assert together < 0.9 * min(machine.controlled([machine.method]), machine.controlled([lookup.ngram()]))
+
+
+def test_lookup_extends_a_chain_where_rows_are_cheap_and_not_where_they_are_dear(monkeypatch):
+    """The text has a new token before each stock phrase. A drafter can start a phrase, and lookup can finish it."""
+    rng = np.random.default_rng(0)
+    phrases = np.arange(40).reshape(5, 8)[rng.integers(5, size=40)]
+    text = np.column_stack([np.arange(100, 140), phrases]).flatten().tolist()
+
+    def run(curve):
+        machine = Machine(curve, 0.05, 0.95, length=300, text=text)
+        seconds = machine.controlled([replace(machine.method, max_depth=2), lookup.ngram()])
+        return seconds, np.mean([proposed > 0 and bool(found) for proposed, found in parts])
+
+    parts = []
+    learn = DraftPlanner.learn
+
+    def spy(planner, verified, tokens):
+        parts.append((verified.num_proposed, verified.found))
+        learn(planner, verified, tokens)
+
+    monkeypatch.setattr(DraftPlanner, "learn", spy)
+    seconds, extended = run(simulated.FREE_ROWS)
+    assert extended > 0.2
+    parts.clear()
+    assert run({1: 1, 3: 1.1, 64: 120})[1] < 0.05
+    monkeypatch.setattr(DraftPlanner, "_should_extend", lambda *_: False)
+    assert seconds < 0.9 * run(simulated.FREE_ROWS)[0]
+
+
+@pytest.mark.parametrize(("chip", "rows"), [("M4", range(28, 33)), ("M1", range(2, 13))])
+def test_a_long_match_is_drafted_as_deep_as_the_curve_pays(chip, rows):
+    fresh = np.random.default_rng(1).permutation(VOCABULARY).tolist()
+    machine = Machine(CURVES[chip], 0.0, 0.0, length=500, text=fresh[:25] * 22)
+    machine.controlled([lookup.ngram()])
+    assert int(np.median(machine.rows[-9:])) in rows
 
 
 def test_passes_are_queued_ahead_while_nothing_drafts():
@@ -265,14 +304,14 @@ def test_passes_are_queued_ahead_while_nothing_drafts():
             waits.append(not queued)
             super().learn(rounds, tokens, queued, ahead)
 
-    machine.run(Watched(Calibration(SETUP), clock=lambda: machine.now), [machine.method, ngram.method()])
+    machine.run(Watched(Calibration(SETUP), clock=lambda: machine.now), [machine.method, lookup.ngram()])
     assert sum(waits) < 0.25 * len(waits)  # a probe takes two
 
 
 @pytest.mark.parametrize("cap", [1, 3])
 def test_the_cap_holds(cap):
     machine = Machine(CURVES["M5"], 0.01, 1.0, length=100, text=[1, 2, 3, 4, 5] * 40)
-    machine.controlled([machine.method, ngram.method()], cap=cap)
+    machine.controlled([machine.method, lookup.ngram()], cap=cap)
     assert max(machine.rows) == cap + 1
 
 
@@ -338,7 +377,7 @@ def test_what_was_learned_is_kept_between_runs():
 
 DAMAGE = [b"", b"\xff\x00", b"[]", b'{"version": "1"}', b"[" * 100_000]
 DAMAGE += [{"prices": [1]}, {"credit": float("nan")}, {"odds": {"a": 1}}, {"odds": {"a": [1, -3]}}, {"odds": []}]
-DAMAGE += [{"covariance": (-np.eye(24)).tolist()}]
+DAMAGE += [{"covariance": (-np.eye(26)).tolist()}]
 
 
 @pytest.mark.parametrize("damage", DAMAGE, ids=range(len(DAMAGE)))
@@ -353,13 +392,21 @@ def test_a_damaged_calibration_is_rebuilt(checkpoint, calibrations, notices, dam
     assert notices.text.count("will be rebuilt") == 1 and json.loads(path.read_text()).keys() == whole.keys()
 
 
-def test_a_calibration_of_version_1_opens_whole(calibrations, notices):
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_calibration_opens_whole(calibrations, notices, version):
+    """Version 2 added the two prices of steps at the end, and version 3 those of batches after the ninth."""
     released = json.loads((Path(__file__).parent / "released/files/calibration.json").read_text())
+    assert released["version"] == 1
+    if version == 2:
+        covariance = np.pad(released["covariance"], (0, 2)) + np.diag([0] * 22 + [0.002] * 2)
+        released |= {"version": 2, "prices": [*released["prices"], 0.4, 0.7], "covariance": covariance.tolist()}
     Calibration(SETUP, "a model").path.write_text(json.dumps(released))
     opened = Calibration(SETUP, "a model")
-    assert released["version"] == 1 and not notices.text
-    assert opened.costs.mean[1:23].tolist() == released["prices"]
-    np.testing.assert_allclose(opened.costs.covariance[1:23, 1:23], released["covariance"], atol=0.003)
+    places = [*range(1, 10), *range(12, 3 + len(released["prices"]))]
+    assert not notices.text
+    assert opened.costs.mean[places].tolist() == released["prices"]
+    assert opened.costs.mean[10:12].tolist() == Costs(SETUP).mean[10:12].tolist()
+    np.testing.assert_allclose(opened.costs.covariance[np.ix_(places, places)], released["covariance"], atol=0.003)
     assert {kind: list(counts) for kind, counts in opened.acceptance.items()} == released["odds"]
     assert opened.credit == released["credit"]
 
@@ -367,9 +414,9 @@ def test_a_calibration_of_version_1_opens_whole(calibrations, notices):
 def test_a_newer_calibration_is_left_alone_and_an_unwritable_one_is_named(checkpoint, calibrations, notices):
     mlxspec.load(checkpoint("llama")).generate(PROMPT, max_tokens=4)
     (path,) = calibrations.iterdir()
-    path.write_text('{"version": 3}')
+    path.write_text('{"version": 4}')
     mlxspec.load(checkpoint("llama")).generate(PROMPT, max_tokens=4)
-    assert path.read_text() == '{"version": 3}' and "newer mlxspec" in notices.text
+    assert path.read_text() == '{"version": 4}' and "newer mlxspec" in notices.text
     path.unlink(), calibrations.rmdir(), calibrations.touch()
     assert len(mlxspec.load(checkpoint("llama")).generate(PROMPT, max_tokens=4).tokens) == 4
     assert "Cannot keep the calibration" in notices.text

@@ -1,77 +1,17 @@
-"""Suffix drafting, drafting across tokenizers, and trimmed output matrices."""
+"""Drafting across tokenizers, and trimmed output matrices."""
 
 import json
 import shutil
-import tracemalloc
 
 import numpy as np
 import pytest
 import tiny
-from hypothesis import given
-from hypothesis import strategies as st
-from support import MARGIN, MLX_BACKEND, PROMPT, SETTINGS, assert_follows, drafts_along, plain, reference
+from support import PROMPT, SETTINGS, drafts_along, reference
 from tiny import language
 
 import mlxspec
 from mlxspec._decode.draft import Budget
 from mlxspec._drafters import cross_tokenizer
-from mlxspec._drafters.suffix import KEYS, LINKS, Memory, Suffix
-
-
-def suffix_draft(tokens, depth=8, nodes=0):
-    drafter = Suffix(Memory(64), list(tokens), None)
-    drafter.observe({})
-    return drafter.propose(Budget(depth, nodes), None)
-
-
-def test_suffix_follows_the_commonest_continuation_not_the_latest():
-    assert bytes(suffix_draft(b"1ab+ 2ab+ 3ab- 4ab", depth=1).tokens.tolist()) == b"b+"
-    tree = suffix_draft(b"1ab+ 2ab+ 3ab- 4ab", depth=1, nodes=4)
-    assert (bytes(tree.tokens.tolist()), tree.tree.parents) == (b"b+-", [-1, 0, 0])
-
-
-def test_a_longer_match_earns_a_longer_draft():
-    text = b"abcdefghijklmnopqrstuvwxyz "
-    assert [suffix_draft(text + text[:shown], depth=12).num_draft_tokens for shown in (1, 2, 4, 9)] == [0, 4, 8, 12]
-
-
-@given(st.lists(st.integers(0, 2), min_size=3, max_size=200), st.sampled_from([16, 64]))
-def test_every_match_is_real_and_recent_even_after_the_ring_wraps(tokens, capacity):
-    memory, ending = Memory(capacity), tokens[-32:]
-    memory.extend(tokens)
-    kept, matches = bytes(tokens[-capacity:]), list(memory.matches(ending, 4))
-    assert len(matches) <= len(KEYS) * LINKS
-    assert all(bytes(ending[-length:] + following) in kept for length, following in matches if following)
-
-
-def test_suffix_memory_does_not_grow():
-    memory, tokens = Memory(1024), np.random.default_rng(0).integers(50_000, size=5000).tolist()
-    memory.extend(tokens)
-    tracemalloc.start()
-    memory.extend(tokens[::-1] * 2)
-    grown = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    assert grown < 20_000
-
-
-@pytest.mark.parametrize(("backend", "dtype"), SETTINGS)
-@pytest.mark.parametrize("nodes", [0, 6])
-@pytest.mark.matrix
-def test_suffix_drafts_from_earlier_replies(checkpoint, nodes, backend, dtype):
-    folder = checkpoint("qwen3", dtype=dtype)
-    engine = mlxspec.load(
-        folder, method="suffix", backend=backend, max_tokens=30, num_draft_tokens=15, tree_nodes=nodes
-    )
-    first, again, lookup = (
-        engine.generate(PROMPT),
-        engine.generate(PROMPT),
-        engine.generate(PROMPT, method="ngram", tree_nodes=0),
-    )
-    if backend == MLX_BACKEND:
-        assert_follows(again.tokens, plain(folder, count=30), MARGIN[dtype])
-    else:
-        assert again.tokens == first.tokens == lookup.tokens
-    assert again.rounds < min(first.rounds, lookup.rounds) / 2
 
 
 @pytest.mark.parametrize(("backend", "dtype"), SETTINGS)

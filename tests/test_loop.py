@@ -5,15 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from mlx_lm.sample_utils import make_logits_processors
 from support import PROMPT, intercept, plain, script, sequence_of
 
 import mlxspec
-from mlxspec._decode.draft import Budget
 from mlxspec._decode.round import Round
-from mlxspec._drafters.ngram import Lookup
 from mlxspec._engine.conversation import Conversation
 from mlxspec._engine.load import load_core
 from mlxspec._model.kv import WindowCache
@@ -215,18 +211,6 @@ def test_drafting_stops_aloud_at_the_draft_models_context_limit(checkpoint, trut
     engine = mlxspec.load(checkpoint("llama"), draft_model=checkpoint("gpt2", n_positions=30), num_draft_tokens=3)
     assert engine.generate(PROMPT, max_tokens=40).tokens == truth
     assert notices.text.count("context ends at 30") == 1
-
-
-@given(st.lists(st.integers(0, 3), min_size=2, max_size=30), st.integers(1, 6))
-def test_lookup_continues_the_longest_then_latest_match(tokens, depth):
-    def shared(end):
-        return next((n for n in range(end) if tokens[end - 1 - n] != tokens[-1 - n]), end)
-
-    length, end = max(((shared(end), end) for end in range(len(tokens))), default=(0, 0))
-    expected = list(tokens)
-    for index in range(depth if length >= 2 else 0):
-        expected.append(expected[end + index])
-    assert Lookup(tokens, None).propose(Budget(depth), None).tokens.tolist() == expected[len(tokens) - 1 :]
 
 
 @pytest.mark.parametrize(

@@ -132,6 +132,6 @@ def test_a_kept_sequence_counts_its_index_and_has_let_go_of_its_scratch_caches(c
         assert conversation.scheduler.cache.nbytes == sequence.cache.nbytes + sequence.drafters.nbytes
         return running, sequence.drafters.nbytes
 
-    assert kept_bytes("suffix")[1] >= 7 * 4 * 2**18
+    assert kept_bytes("suffix")[1] >= 4 * 4 * 3**7  # Its four hash tables are at least so large.
     running, kept = kept_bytes("mtp", num_draft_tokens=3)
     assert running == pytest.approx(3 * kept, rel=0.1)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from .._errors import MlxspecError, log
+from .._options import MAX_PREDICTION, Options
 from .._text.decoding import decode
 from .._text.prompt import MAX_CHARACTERS, Prompt
 from . import flags, mlx_lm_flags, terminal
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 NO = ("false", "f", "no", "off", "0")
 CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 Colour = Annotated[bool, Option("--color", "--colour", help="Show accepted draft tokens in green.")]
+Prediction = Annotated[str | None, Option("--prediction", help=Options.model_fields["prediction"].description)]
+PredictionFile = Annotated[Path | None, Option("--prediction-file", help="A file that holds the prediction.")]
 
 
 @flags.with_flags(flags.MODELS, flags.REPLY, flags.CACHE)
@@ -37,6 +40,8 @@ def generate(
     ignore_chat_template: Annotated[bool, Option("--ignore-chat-template", help="Use the prompt as it is.")] = False,
     use_default_chat_template: mlx_lm_flags.DefaultTemplate = False,
     verbose: Annotated[str, Option(metavar="True|False", help="With False, print no figures or notes.")] = "True",
+    prediction: Prediction = None,
+    prediction_file: PredictionFile = None,
     colour: Colour = False,
     as_json: flags.Json = False,
     max_kv_size: mlx_lm_flags.MaxKVSize = None,
@@ -60,6 +65,9 @@ def generate(
         _follow(Conversation(sharded.load_shard(settings, ranks)))
         return
 
+    if prediction is not None and prediction_file:
+        raise MlxspecError("There are both --prediction and --prediction-file. Leave out one of the two.")
+    settings["prediction"] = _read_prediction(prediction_file) if prediction_file else _unescaped(prediction or "")
     text = read_prompt(prompt)
     request: Prompt = text
     if prefill_response is not None:
@@ -95,8 +103,25 @@ def _model_for(file: "CacheFile", given: str) -> str:
 
 
 def read_prompt(prompt: str) -> str:
-    """The text that a prompt on the command line stands for. Its escapes are read as mlx-lm reads them."""
-    return _standard_input() if prompt == "-" else prompt.replace("\\n", "\n").replace("\\t", "\t")
+    """The text that a prompt on the command line stands for."""
+    return _standard_input() if prompt == "-" else _unescaped(prompt)
+
+
+def _unescaped(text: str) -> str:
+    """Escapes are read as mlx-lm reads them."""
+    return text.replace("\\n", "\n").replace("\\t", "\t")
+
+
+def _read_prediction(path: Path) -> str:
+    """Models write plain newlines, whichever the file has."""
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(MAX_PREDICTION + 1)
+    except OSError as error:
+        raise MlxspecError(f"Cannot read --prediction-file {path}: {error.strerror}. Check its path.") from error
+    if len(data) > MAX_PREDICTION:
+        raise MlxspecError(f"--prediction-file {path} has more than {MAX_PREDICTION:,} bytes. Shorten it.")
+    return decode(data, str(path)).replace("\r\n", "\n")
 
 
 def answer(core: "EngineCore", text: str, colour: bool = False, as_json: bool = False) -> None:

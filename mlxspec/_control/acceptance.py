@@ -9,10 +9,17 @@ import math
 Counts = dict[str, tuple[float, float]]  # The hits and the trials, by kind of draft token.
 
 LONG_RUN_MEMORY = 300  # The long-run counts remember about this many trials of a kind.
-REPLY_DECAY = 0.975  # A reply's own counts shrink by this factor each round.
+REPLY_DECAY = 0.985  # A reply's own counts shrink by this factor each round.
 UCB_BONUS = 0.45  # This many standard errors are added, so that a few early misses do not rule a kind out for good.
 PRIOR_WEIGHT = 6  # A prior counts as this many trials in the long run.
 LONG_RUN_WEIGHT = 14  # The long run counts as this many trials in a reply.
+RELATED_WEIGHT = 60  # Related kinds count as this many trials of each in the long run,
+SHIFT_WEIGHT = 35  # and the long run as this many of them all in a reply.
+
+
+def _hopeful_mean(hits: float, trials: float, prior: float) -> float:
+    mean = (hits + PRIOR_WEIGHT * prior) / (trials + PRIOR_WEIGHT)
+    return mean + UCB_BONUS * math.sqrt(max(mean * (1 - mean), 0) / (trials + PRIOR_WEIGHT))
 
 
 class AcceptanceRates:
@@ -29,12 +36,26 @@ class AcceptanceRates:
         return hits * left, trials * left
 
     def chance(self, kind: str, prior: float, least: float = 0.0) -> float:
-        hits, trials = self.long_run.get(kind, (0.0, 0.0))
-        usual = (hits + PRIOR_WEIGHT * prior) / (trials + PRIOR_WEIGHT)
-        usual += UCB_BONUS * math.sqrt(max(usual * (1 - usual), 0) / (trials + PRIOR_WEIGHT))
+        usual = _hopeful_mean(*self.long_run.get(kind, (0.0, 0.0)), prior)
         hits, trials = self._recent(kind)
         chance = (hits + LONG_RUN_WEIGHT * usual) / (trials + LONG_RUN_WEIGHT)
         return min(max(chance, least), 0.99)
+
+    def related_chances(self, kinds: list[str], prior: float) -> list[float]:
+        """Estimate kinds that are much alike, such as a drafter's depths.
+
+        Their trials together are the prior for each, and a reply that is easy or hard moves them all at once.
+        """
+        counts = [self.long_run.get(kind, (0.0, 0.0)) for kind in kinds]
+        together = _hopeful_mean(sum(hits for hits, _ in counts), sum(trials for _, trials in counts), prior)
+        usual = [(hits + RELATED_WEIGHT * together) / (trials + RELATED_WEIGHT) for hits, trials in counts]
+        surplus = 0.0
+        weight = float(SHIFT_WEIGHT)
+        for kind, chance in zip(kinds, usual, strict=True):
+            hits, trials = self._recent(kind)
+            surplus += hits - chance * trials
+            weight += trials
+        return [min(max(chance + surplus / weight, 0.0), 0.99) for chance in usual]
 
     def count(self, kind: str, hit: float, weight: float = 1.0) -> None:
         hits, trials = self._recent(kind)

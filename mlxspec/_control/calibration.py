@@ -14,9 +14,12 @@ from .. import _machine
 from .._errors import brief, log
 from .._files import write_text
 from .acceptance import Counts
-from .costs import FIRST_STEP_PRICE, Costs, Setup
+from .costs import FIRST_STEP_PRICE, Costs, Setup, Work
 
-VERSION = 2  # Version 1 has the same keys, and lacks the last prices, which are those of the steps.
+VERSION = 3
+# Older versions have the same keys, and lack the prices at these places.
+SHARED_PRICES = [Work._fields.index("shared_drafts"), Work._fields.index("shared_steps")]
+LACKING = {1: [*SHARED_PRICES, FIRST_STEP_PRICE, FIRST_STEP_PRICE + 1], 2: SHARED_PRICES, 3: []}
 MAX_BYTES = 1_000_000
 SAVE_SECONDS = 10
 FORGETTING_BETWEEN_RUNS = 0.02  # The prices' covariance moves this far back to the prior's.
@@ -60,19 +63,21 @@ class Calibration:
         covariance = np.array(stored["covariance"], float)
         acceptance = {kind: (float(hits), float(trials)) for kind, (hits, trials) in stored["odds"].items()}
         credit = float(stored["credit"])
-        size = FIRST_STEP_PRICE if stored["version"] == 1 else self.costs.mean.size - 1
+        # A plain step's time is not kept, and what the file lacks keeps its prior.
+        known = np.delete(np.arange(1, self.costs.mean.size), LACKING[stored["version"]])
+        size = known.size
         if prices.shape != (size,) or covariance.shape != (size, size):
             raise ValueError("its tables have the wrong size")
         numbers = np.concatenate([prices, covariance.ravel(), np.ravel(list(acceptance.values())), [credit]])
         if not (np.abs(numbers) < 1e4).all() or any(trials < 0 for _, trials in acceptance.values()):
             raise ValueError("a number is out of range")
 
-        known = slice(1, 1 + size)  # A plain step's time is not kept, and what the file lacks keeps its prior.
+        pairs = np.ix_(known, known)
         symmetric = (covariance + covariance.T) / 2
-        covariance = symmetric + FORGETTING_BETWEEN_RUNS * (self.costs.prior[known, known] - symmetric)
+        covariance = symmetric + FORGETTING_BETWEEN_RUNS * (self.costs.prior[pairs] - symmetric)
         np.linalg.cholesky(covariance)  # This raises unless it is positive definite.
         self.costs.mean[known] = prices
-        self.costs.covariance[known, known] = covariance
+        self.costs.covariance[pairs] = covariance
         self.acceptance = acceptance
         self.credit = credit
 

@@ -1,20 +1,29 @@
-"""The policy behind `auto`. It has a planner for each reply, and times the rounds that they share."""
+"""The policy behind `auto`. It has a planner for each reply, and times the rounds that they share.
+
+After a pass has emptied the CPU's caches, Python and NumPy run several times slower than in a loop. So the work on
+prices and on neural drafts is done once for a stretch of rounds, and a round itself only weighs what lookup finds.
+"""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
 from .._decode.policy import Policy
 from .._decode.request import Request
 from .._decode.round import Plan, Round
+from .batch import share_chains
 from .calibration import Calibration
-from .choice import RoundCost
+from .choice import PLAIN, RoundCost
 from .costs import Prices, Work
 from .planner import DraftPlanner
 
 DEFAULT_CAP = 31  # The most tokens in a draft.
-# Prices are drawn once in this many rounds for each sequence. After a pass has emptied the CPU's caches, NumPy's
-# first call takes half a millisecond.
-DRAW_EVERY = 3
+# A stretch has one round, and one more for this many that have been timed since the machine last changed,
+STRETCH_GROWTH = 20
+LONGEST_STRETCH = 8  # up to this many.
+# Prices are relative to a plain step, so one is timed now and then. It may lose this share of the time,
+PLAIN_STEP_SHARE = 0.003
+PLAIN_STEP_EVERY = (20, 128)  # but comes after no fewer rounds than the first of these, and no more than the second.
 
 
 class Controller(Policy):
@@ -25,84 +34,133 @@ class Controller(Policy):
         self.cap = DEFAULT_CAP if cap is None else cap
         self.clock = clock
         self.planners: dict[Request, DraftPlanner] = {}
-        self.batch_changed = False
-        self.prices: Prices | None = None
-        self.rounds_until_draw = 0
-        self.timings: list[tuple[int, Work, float]] = []  # The filter has not seen these yet.
+        self.requests: list[Request] = []  # These are the last round's.
+        self.prices: Prices | None = None  # These are for the next stretch, if they have been drawn early.
+        self.standing: RoundCost | None = None  # The stretch's round, with the planners' standing choices.
+        self.rounds_left = 0  # In the stretch.
+        # The filter has not seen these seconds yet. They are by the rounds' rows and work.
+        self.timings: dict[tuple[int, Work], list[float]] = defaultdict(list)
+        self.plain_step_every: float = PLAIN_STEP_EVERY[0]
         self.began = 0.0
         self.ended = 0.0
 
     def plan(self, requests: list[Request]) -> list[Plan]:
         self.began = self.clock()
-        if self.batch_changed or self.planners.keys() != set(requests):
+        if requests != self.requests:
             self._start_batch(requests)
-        round_cost = RoundCost.plain(self._prices(len(requests)), len(requests))
-        plain_step_is_due = self.calibration.costs.plain_step_is_due
-        return [self.planners[request].plan(round_cost, plain_step_is_due) for request in requests]
+        if self._plain_step_is_due:
+            return [PLAIN.plan] * len(requests)
+        if self.standing is None or self.rounds_left <= 0:
+            self.standing = self._start_stretch()
+        self.rounds_left -= 1
+        round_cost = self.standing.copy()
+        return [planner.plan(round_cost) for planner in self.planners.values()]
+
+    @property
+    def _plain_step_is_due(self) -> bool:
+        return self.calibration.costs.rounds_since_plain >= self.plain_step_every
 
     def _start_batch(self, requests: list[Request]) -> None:
-        self.batch_changed = False
+        self.requests = list(requests)
         self.planners = {
             request: self.planners.get(request) or DraftPlanner(request, self.calibration, self.cap)
             for request in requests
         }
         self._update()
-        self.calibration.costs.doubt_step_time()
-        self.rounds_until_draw = 0
+        self.calibration.costs.start_batch(len(requests))
+        self.prices = None
+        self.rounds_left = 0
 
-    def _prices(self, sequences: int) -> Prices:
-        if self.prices is None or self.rounds_until_draw == 0:
-            self.prices = self._draw(sequences)
-        self.rounds_until_draw -= 1
-        return self.prices
+    def _start_stretch(self) -> RoundCost:
+        planners = list(self.planners.values())
+        round_cost = RoundCost.plain(self.prices or self._draw(), len(planners))
+        self.prices = None
+        self.rounds_left = min(1 + self.calibration.costs.steady_rounds // STRETCH_GROWTH, LONGEST_STRETCH)
+        if not all(request.reply.tokens for request in self.requests):  # That reply can draft from the next round.
+            self.rounds_left = 1
+        plain = round_cost.copy()
+        for planner in planners:
+            planner.standing = PLAIN
+        if len(planners) > 1:
+            share_chains(planners, round_cost)
+        elif neural := planners[0].neural:
+            planners[0].standing = neural.best(round_cost, planners[0].max_depth())
+            round_cost.add(planners[0].standing)
+        loss = (plain.cost() - plain.tokens / round_cost.rate()) / round_cost.cost()  # A plain step's, in rounds.
+        self.plain_step_every = min(max(loss / PLAIN_STEP_SHARE, PLAIN_STEP_EVERY[0]), PLAIN_STEP_EVERY[1])
+        return round_cost
 
     def prepare(self) -> None:
-        if self.rounds_until_draw == 0:
-            self.prices = self._draw(len(self.planners))
+        if self.rounds_left <= 0 and self.prices is None:
+            self.prices = self._draw()
 
-    def _draw(self, sequences: int) -> Prices:
+    def _draw(self) -> Prices:
         self._update()
-        self.rounds_until_draw = DRAW_EVERY * sequences
-        return self.calibration.costs.draw(sequences * (1 + max(self.cap, 1)))
+        return self.calibration.costs.draw(len(self.planners) * (1 + max(self.cap, 1)))
 
     def learn(self, rounds: list[Round], tokens: list[list[int]], was_queued: bool, next_is_queued: bool) -> None:
         paused = self.began - self.ended
         self.ended = self.clock()
         seconds = self.ended - self.began
-        for verified, new_tokens in zip(rounds, tokens, strict=True):
-            self.planners[verified.request].learn(verified, new_tokens)
-
         # A round's time is its own only if no pass ran into it or out of it. A queued pass runs while the reader
         # has the last tokens, and a reply's first round waits for its prompt.
-        steady = was_queued == next_is_queued and (not was_queued or paused < 0.1 * seconds)
-        if steady and all(verified.request.stats.rounds for verified in rounds):
-            rows = sum(1 + verified.num_draft_tokens for verified in rounds)
-            parts = [Work(waits=0 if was_queued else len(rounds), others=len(rounds) - 1), *map(_drafting, rounds)]
-            work = Work(*map(sum, zip(*parts, strict=True)))
-            self.timings.append((rows, work, seconds + paused if was_queued else seconds))
-        if self.calibration.costs.plain_step_is_due:
+        is_steady = was_queued == next_is_queued and (not was_queued or paused < 0.1 * seconds)
+        for verified, new_tokens in zip(rounds, tokens, strict=True):
+            self.planners[verified.request].learn(verified, new_tokens)
+            is_steady = is_steady and verified.request.stats.rounds > 0
+            if verified.plan.probe and len(new_tokens) > 1:  # The drafter may have come to pay.
+                self.rounds_left = 0
+        if is_steady:
+            self.timings[_amounts(rounds, was_queued)].append(seconds + paused if was_queued else seconds)
+        if self._plain_step_is_due:
             self._update()
+            self.rounds_left = 0
 
     def release(self, request: Request) -> None:
         if self.planners.pop(request, None):
-            self.batch_changed = True
+            self.requests = []
             self._update()
             self.calibration.save()
 
     def _update(self) -> None:
-        while self.timings:
-            self.calibration.costs.observe(*self.timings.pop(0))
+        for (rows, work), times in self.timings.items():
+            self.calibration.costs.observe(rows, work, *times)
+        self.timings.clear()
 
 
-def _drafting(verified: Round) -> Work:
-    plan = verified.plan
-    work = Work(sampled=0 if verified.request.sampler.greedy else verified.num_draft_tokens)
-    if plan.method is None or plan.method.is_lookup:
-        return work
-    work = work._replace(drafts=1, behind=plan.behind)
-    if plan.budget.nodes:
-        return work._replace(trees=1, levels=plan.budget.depth)
-    watched = len(verified.confidences)
-    # A one-pass drafter draws its whole chain before the stop rule cuts it.
-    steps = plan.budget.depth if plan.method.one_pass else watched or verified.num_draft_tokens
-    return work._replace(steps=steps, watches=watched > 0)
+def _amounts(rounds: list[Round], was_queued: bool) -> tuple[int, Work]:
+    """Count a round's rows and its work. The sequences of a batch share the drafter's call and its steps."""
+    rows = len(rounds)
+    sampled = 0
+    watches = 0
+    behind = 0
+    chains = []  # The steps of each.
+    trees = []  # The levels of each.
+    for verified in rounds:
+        plan = verified.plan
+        rows += verified.num_draft_tokens
+        if not verified.request.sampler.greedy:
+            sampled += verified.num_draft_tokens
+        if plan.method is None or plan.method.is_lookup:
+            continue
+        behind += plan.behind
+        if plan.budget.nodes:
+            trees.append(plan.budget.depth)
+            continue
+        # A one-pass drafter draws its whole chain before the stop rule cuts it.
+        chains.append(plan.budget.depth if plan.method.one_pass else len(verified.confidences) or verified.num_proposed)
+        watches += bool(verified.confidences or plan.extend)
+    steps = max(chains, default=0)
+    return rows, Work(
+        waits=0 if was_queued else len(rounds),
+        others=len(rounds) - 1,
+        sampled=sampled,
+        drafts=bool(chains) + len(trees),
+        steps=steps,
+        watches=watches,
+        trees=len(trees),
+        levels=sum(trees),
+        behind=behind,
+        shared_drafts=len(chains[1:]),
+        shared_steps=sum(chains) - steps,
+    )

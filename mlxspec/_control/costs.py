@@ -14,6 +14,7 @@ reports and from MLX's choice of kernels. None was measured on a Mac.
 """
 
 import math
+import statistics
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -25,13 +26,13 @@ KNOTS = np.array([1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 4096])
 # It also has a step after each of these. Metal multiplies 8 rows to a tile, and changes kernels after 16.
 STEPS = np.array([8, 16])
 
-MEASUREMENT_NOISE = 0.08  # The standard deviation of a timing, relative to it.
+MEASUREMENT_NOISE = 0.07  # The standard deviation of a timing, relative to it.
 STEP_TIME_DRIFT = 0.015  # The standard deviation of the change in a plain step's time in one round, relative to it.
 FORGETTING = 1 / 2000  # Each round, the prices' covariance moves this far back to the prior's.
 OUTLIER = 2.0  # An innovation of more standard deviations than this is discounted, as in Huber's estimator.
 RESET_ON_OUTLIER = 0.15  # When the machine seems to have changed, the covariance moves this far back to the prior's.
-PLAIN_STEP_EVERY = 64  # Prices are relative to a plain step, so one is timed at least once in this many rounds.
-THOMPSON_SCALE = 0.65  # Draws are narrower than the posterior by this factor, because replies are short.
+SHARED_NOISE = 0.2  # This share of its variance does not average out over the rounds of a stretch.
+THOMPSON_SCALE = 0.55  # Draws are narrower than the posterior by this factor, because replies are short.
 FAR_PRICE_FLOOR = 0.6  # Trying many rows in vain is dear, so their prices are drawn no lower than this of the mean.
 LEAST_ROW_PRICE = 0.004  # No row is free.
 
@@ -43,11 +44,13 @@ class Work(NamedTuple):
     others: float = 0  # The sequences after the first.
     sampled: float = 0  # The draft tokens that are verified at a temperature.
     drafts: float = 0  # The calls of a drafter with weights. This pays for a block drafter's pass.
-    steps: float = 0  # The tokens that it drew for chains.
+    steps: float = 0  # The tokens that it drew for the longest chain.
     watches: float = 0  # The chains whose confidences were read on the host, which leaves the device idle.
     trees: float = 0
     levels: float = 0  # The depths of those trees.
     behind: float = 0  # The positions that it had to catch up on.
+    shared_drafts: float = 0  # In a batch, the chains after the first. They join its call.
+    shared_steps: float = 0  # Their tokens, which join its steps.
 
 
 # Prices are in this order: those of `Work`, those of rows between the knots, and those of the steps.
@@ -77,10 +80,14 @@ def _work_prior(setup: Setup) -> tuple[Work, Work]:
     mean = Work(waits=0.03, others=0.05, sampled=0.01, behind=setup.relative_cost / 8)
     deviation = Work(waits=0.03, others=0.03, sampled=0.02, behind=setup.relative_cost / 12 + 1e-4)
     if setup.one_pass:
+        mean = mean._replace(shared_drafts=0.6 * draft_pass, shared_steps=0.003)
+        deviation = deviation._replace(shared_drafts=spread, shared_steps=0.005)
         return (
             mean._replace(drafts=draft_pass, steps=0.003, watches=0.02, trees=0.03, levels=0.003),
             deviation._replace(drafts=spread, steps=0.005, watches=0.03, trees=0.05, levels=0.005),
         )
+    mean = mean._replace(shared_drafts=0.005, shared_steps=draft_pass / 4 + 0.005)
+    deviation = deviation._replace(shared_drafts=0.02, shared_steps=spread / 2)
     return (
         mean._replace(drafts=0.01, steps=draft_pass, watches=0.04, trees=0.15, levels=1.5 * draft_pass + 0.02),
         deviation._replace(drafts=spread, steps=spread - 0.01, watches=0.05, trees=0.08, levels=spread),
@@ -130,23 +137,29 @@ class Costs:
         self.prior = np.diag(np.square([0.0, *work_deviation, *np.zeros_like(rows_mean)]))
         self.prior[1 + FIRST_ROW_PRICE :, 1 + FIRST_ROW_PRICE :] = rows_covariance
         self.covariance = self.prior.copy()
-        self.rounds_since_plain = PLAIN_STEP_EVERY  # Only a plain step that took the expected time counts.
+        self.rounds_since_plain = math.inf  # Only a plain step that took the expected time counts.
+        self.steady_rounds = 0  # Those that were timed since the start, or since the machine seemed to change.
         self._last_excess = 0.0
         self._random = np.random.default_rng(0)
-        self.doubt_step_time(10.0)
+        self._batch_sizes: set[int] = set()  # Those that have run.
+        self.covariance[0, 0] = 10.0  # A plain step may take any time.
 
-    @property
-    def plain_step_is_due(self) -> bool:
-        return self.rounds_since_plain >= PLAIN_STEP_EVERY
+    def start_batch(self, sequences: int) -> None:
+        """Other replies have other contexts, so a plain step may take another time from now on."""
+        self.covariance[0, 0] += 0.1
+        if sequences not in self._batch_sizes:
+            self._batch_sizes.add(sequences)
+            self.rounds_since_plain = math.inf
 
-    def doubt_step_time(self, variance: float = 0.1) -> None:
-        """A plain step may take another time from now on."""
-        self.covariance[0, 0] += variance
+    def observe(self, rows: int, work: Work, *times: float) -> None:
+        """Take the seconds of one round or more that had these rows and this work."""
+        count = len(times)
+        seconds = statistics.median(times)
+        self.steady_rounds += count
 
-    def observe(self, rows: int, work: Work, seconds: float) -> None:
         # Predict: P = P + Q. The state itself is a random walk.
-        covariance = (1 - FORGETTING) * self.covariance + FORGETTING * self.prior
-        covariance[0, 0] += STEP_TIME_DRIFT**2
+        covariance = self.covariance + count * FORGETTING * (self.prior - self.covariance)
+        covariance[0, 0] += count * STEP_TIME_DRIFT**2
 
         # Linearize: H is the measurement's gradient at the present state.
         amounts = np.array([0.0, *work, *_row_amounts(rows)[rows].tolist()])
@@ -157,7 +170,9 @@ class Costs:
         # The innovation is y = z - h(x), and its variance is S = H P H' + R.
         innovation = math.log(max(seconds, 1e-9)) - (float(self.mean[0]) + math.log(steps))
         cross_covariance = covariance @ jacobian
-        variance = float(jacobian @ cross_covariance) + MEASUREMENT_NOISE**2
+        variance = float(jacobian @ cross_covariance) + MEASUREMENT_NOISE**2 * (
+            SHARED_NOISE + (1 - SHARED_NOISE) / count
+        )
         excess = innovation / (OUTLIER * math.sqrt(variance))  # An outlier's is beyond 1 or -1.
         variance *= max(1.0, abs(excess))
 
@@ -169,11 +184,13 @@ class Costs:
         # One slow round may be a hiccup. Two in a row, or one very fast one, mean that the machine has changed.
         if excess < -1.5 or min(excess, self._last_excess) > 1:
             self.covariance = (1 - RESET_ON_OUTLIER) * self.covariance + RESET_ON_OUTLIER * self.prior
-            self.doubt_step_time(0.01)
+            self.covariance[0, 0] += 0.01
+            self.steady_rounds = 0
+            self.rounds_since_plain = math.inf
         self._last_excess = excess
         self._keep_positive()
         is_plain = rows == work.others + 1 and not work.drafts
-        self.rounds_since_plain = 0 if is_plain and abs(excess) < 1 else self.rounds_since_plain + 1
+        self.rounds_since_plain = 0 if is_plain and abs(excess) < 1 else self.rounds_since_plain + count
 
     def _keep_positive(self) -> None:
         """Project the most negative price onto zero. The prices that it made up for come down."""

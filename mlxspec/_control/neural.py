@@ -4,21 +4,23 @@ The constants were tuned on the simulated machines in tests/simulated.py. None w
 """
 
 import bisect
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
 
 from .._decode.draft import Budget, DrafterSpec
 from .._decode.request import Request
 from .._decode.round import Plan, Round
 from .acceptance import AcceptanceRates
 from .calibration import Calibration
-from .choice import Choice, RoundCost, best_of
+from .choice import PLAIN, Choice, RoundCost
 
 CONFIDENCES = (0.0, 0.15, 0.3, 0.45, 0.6, 0.75, 0.9, 0.98)  # Acceptance is counted from each of these to the next.
 COUNTED_DEPTHS = 3  # Deeper tokens are counted together with those of this depth.
-FIRST_CHANCE = 0.65  # The prior for the first token of a drafter that has never been tried.
-UNTRIED_WEIGHT = 0.5  # A depth that a round did not try counts as this much of a trial.
+FIRST_CHANCE = 0.75  # The prior for the first token of a drafter that has never been tried.
 LEAST_REACH = 0.05  # A chain is not priced beyond a token that is less likely than this to be accepted.
 
 # A tree's siblings rescue some of a chain's rejections. Each shape has a prior for that share, as a multiple of the
@@ -27,11 +29,20 @@ STEPWISE_TREES = {Budget(2, 5): 0.3, Budget(3, 7): 0.3, Budget(4, 11): 0.3, Budg
 ONE_PASS_TREES = {Budget(7, 7): 0.05, Budget(7, 15): 0.3}
 
 WATCHING_SAVES = 0.25  # Stopping a doubtful chain and extending a confident one saves this share of one token's cost.
+TELLING_SPREAD = 0.05  # That holds for confidences of this variance or more. Equal ones tell nothing.
+SPREAD_WEIGHT = 4  # The prior for their variance counts as this many of them.
+SPREAD_DECAY = 0.997  # Those that were read shrink by this factor each round.
+LEAST_WATCHING_PRICE = 0.015  # Reading a chain's confidences costs at least this much.
 HORIZON = 64  # A reply is expected to run on for at least this many tokens.
 PROBE_SHARE = 0.007  # Probes may take this share of all time.
-LONG_PROBE_MOST = 1.5  # A longer probe may cost this many times as much as one of one token.
-LEAST_PROBE_LOSS = 0.1  # It is charged its expected loss, and at least this share of its cost.
+LEAST_PROBE_LOSS = 0.05  # A chain that probes is charged its expected loss, and at least this share of its cost.
 PROBE_MOST = 0.05  # One probe may take this share of the horizon.
+
+
+class Chain(NamedTuple):
+    depth: int
+    gain: float
+    extra: float
 
 
 class NeuralPlanner:
@@ -55,41 +66,76 @@ class NeuralPlanner:
             for tree, rescue in (ONE_PASS_TREES if method.one_pass else STEPWISE_TREES).items():
                 if tree.nodes <= cap:
                     self.trees[replace(tree, depth=min(tree.depth, method.max_depth))] = rescue
+        self.depth_kinds = [f"{self.prefix} depth {depth}" for depth in range(1, COUNTED_DEPTHS + 1)]
+        # Each has the prior for its acceptance.
+        self.confidence_kinds = [(f"{self.prefix} confidence {floor}", 0.2 + 0.78 * floor) for floor in CONFIDENCES]
+        self.chances: list[float] = []  # By depth, as they were when chains were last priced.
+        self.moments = 0.0, 0.0, 0.0  # The number of confidences that were read, their sum, and that of their squares.
+        self.watched_at = 0  # The round in which the last of them were.
+        self.losing = PLAIN  # The best draft, if plain steps beat it.
+        self.planned_probe: Choice | None = None
         self.next_probe_is_free = False  # This follows a probe that was accepted against the odds.
         self.probe_cost = 0.0
 
     def behind(self) -> int:
         return self.request.sequence.drafters.behind(self.method)
 
-    def best(self, round_cost: RoundCost, max_depth: int) -> Choice:
+    def chains(self, round_cost: RoundCost, max_depth: int) -> list[Chain]:
+        """Price a chain of each depth from 0 on. In a batch, it joins passes that another has paid for."""
         each = round_cost.prices.each
-        chances = self._chances(min(max_depth, self.method.max_depth))
-        # Catching up is paid once, and is spread over the tokens that the reply still has to give.
-        catch_up_per_token = each.behind * self.behind() / self._horizon()
-
-        def priced(budget: Budget, gain: float, drafting: float) -> Choice:
-            count = budget.nodes or budget.depth
-            extra = each.drafts + drafting + count * self._sampling_price(round_cost) + catch_up_per_token * (1 + gain)
-            return round_cost.choice(Plan(self.method, budget), count, gain, extra)
-
-        choices = []
+        is_alone = round_cost.sequences == 1
+        call = each.drafts if is_alone else each.shared_drafts
+        per_token = (each.steps if is_alone else each.shared_steps) + self._sampling_price(round_cost)
+        catch_up = self._catch_up_price(round_cost)
+        self.chances = self._chances(min(max_depth, self.method.max_depth))
+        options = [Chain(0, 0.0, 0.0)]
         reach = 1.0  # The chance that every token so far is accepted.
         gain = 0.0
-        for depth, chance in enumerate(chances, 1):
+        for depth, chance in enumerate(self.chances, 1):
             reach *= chance
             gain += reach
-            choices.append(priced(Budget(depth), gain, depth * each.steps))
+            options.append(Chain(depth, gain, call + depth * per_token + catch_up * (1 + gain)))
             if reach < LEAST_REACH:
                 break
-        for tree in self.trees:
-            if tree.depth <= len(chances):
-                choices.append(priced(tree, self._tree_gain(tree, chances), each.trees + tree.depth * each.levels))
+        self.losing = PLAIN
+        self.planned_probe = None
+        return options
 
-        best = best_of(choices)
-        if best.plan.budget.nodes or self._watching_saves(best, round_cost) <= each.watches:
+    def choose(self, chain: Chain) -> Choice:
+        return Choice(Plan(self.method, Budget(chain.depth)), *chain)
+
+    def best(self, round_cost: RoundCost, max_depth: int) -> Choice:
+        """Choose a chain, a watched chain or a tree, or none if plain steps are quicker."""
+        if not max_depth:
+            return PLAIN
+        each = round_cost.prices.each
+        best = self.choose(max(self.chains(round_cost, max_depth)[1:], key=lambda chain: round_cost.rate(*chain)))
+        for tree in self.trees:
+            if tree.depth <= len(self.chances) and round_cost.sequences == 1:
+                gain = self._tree_gain(tree, self.chances)
+                extra = each.drafts + each.trees + tree.depth * each.levels
+                extra += tree.nodes * self._sampling_price(round_cost) + self._catch_up_price(round_cost) * (1 + gain)
+                if round_cost.rate(tree.nodes, gain, extra) > round_cost.rate_with(best):
+                    best = Choice(Plan(self.method, tree), tree.nodes, gain, extra)
+
+        rate = round_cost.rate_with(best)
+        if rate <= round_cost.pipelined_rate:
+            self.losing = best
+            return PLAIN
+        can_watch = round_cost.sequences == 1 and not best.plan.budget.nodes
+        if not can_watch or self._watching_saves(best, round_cost) <= max(each.watches, LEAST_WATCHING_PRICE):
             return best
-        stop_rule = partial(self._stop_rule, replace(round_cost), best.rate, chances)
-        return replace(best, plan=Plan(self.method, Budget(len(chances), stop_rule=stop_rule)))
+        stop_rule = partial(self._stop_rule, round_cost.copy(), rate, self.chances)
+        return best._replace(plan=Plan(self.method, Budget(len(self.chances), stop_rule=stop_rule)))
+
+    def reaches(self, count: int, confidences: Sequence[float]) -> list[float]:
+        """Return the chance that each token of a chain is accepted, together with all those before it."""
+        chances = [self.acceptance.chance(*self._confidence_kind(confidence)) for confidence in confidences]
+        return list(accumulate((chances or self.chances)[:count], operator.mul))
+
+    def _catch_up_price(self, round_cost: RoundCost) -> float:
+        """Catching up is paid once, and is spread over the tokens that the reply still has to give."""
+        return round_cost.prices.each.behind * self.behind() / self._horizon()
 
     def _sampling_price(self, round_cost: RoundCost) -> float:
         return 0.0 if self.request.sampler.greedy else round_cost.prices.each.sampled
@@ -99,14 +145,9 @@ class NeuralPlanner:
         return min(reply.room, max(HORIZON, len(reply.tokens)))
 
     def _chances(self, depth: int) -> list[float]:
-        """The chance of acceptance at each depth. Each depth's estimate is the prior for the next."""
-        chances = []
-        chance = FIRST_CHANCE
-        for level in range(depth):
-            if level < COUNTED_DEPTHS:
-                chance = self.acceptance.chance(self._depth_kind(level), chance)
-            chances.append(chance)
-        return chances
+        """The chance of acceptance at each depth."""
+        chances = self.acceptance.related_chances(self.depth_kinds, FIRST_CHANCE)
+        return [chances[min(level, COUNTED_DEPTHS - 1)] for level in range(depth)]
 
     def _tree_gain(self, tree: Budget, chances: list[float]) -> float:
         # Trees teach nothing about `chances`. If those go stale, a negative share is what brings chains back.
@@ -121,10 +162,24 @@ class NeuralPlanner:
     def _watching_saves(self, chain: Choice, round_cost: RoundCost) -> float:
         """What a stop rule is expected to save."""
         count = chain.num_draft_tokens
+        share = WATCHING_SAVES * min(1.0, self._confidence_spread() / TELLING_SPREAD)
         if not self.method.one_pass:
-            return WATCHING_SAVES * (round_cost.cost(count, chain.extra) - round_cost.cost()) / count
+            return share * (round_cost.cost(count, chain.extra) - round_cost.cost()) / count
         # The pass is paid whatever the rule says, so it can only save rows. Within a tile, that is nothing.
-        return WATCHING_SAVES * (round_cost.cost(count) - round_cost.cost(count // 2))
+        return share * (round_cost.cost(count) - round_cost.cost(count // 2))
+
+    def _confidence_spread(self) -> float:
+        """The variance of the latest confidences. While none are read, it returns to its prior."""
+        weight = SPREAD_DECAY ** (self.acceptance.round - self.watched_at)
+        count, total, squares = (weight * moment for moment in self.moments)
+        variation = squares - total**2 / count if count > 1e-9 else 0.0
+        return (variation + SPREAD_WEIGHT * TELLING_SPREAD) / (count + SPREAD_WEIGHT)
+
+    def _count_spread(self, confidences: Sequence[float]) -> None:
+        weight = SPREAD_DECAY ** (self.acceptance.round - self.watched_at)
+        count, total, squares = (weight * moment for moment in self.moments)
+        self.moments = count + len(confidences), total + sum(confidences), squares + sum(x * x for x in confidences)
+        self.watched_at = self.acceptance.round
 
     def _stop_rule(
         self, round_cost: RoundCost, rate: float, chances: list[float], confidences: Sequence[float]
@@ -152,37 +207,42 @@ class NeuralPlanner:
         keep = max(stopping_here, going_on) > 0
         return keep, keep and going_on > stopping_here
 
-    def probe(self, round_cost: RoundCost, losing: Choice, max_depth: int) -> Choice | None:
-        """A draft to learn whether a drafter that does not pay has come to, if there is credit for one.
-
-        It is one token. But within a tile, the best draft, which is `losing`, costs little more and wins some back.
-        """
+    def probe(self, round_cost: RoundCost, max_depth: int) -> Choice:
+        """A draft to learn whether a drafter that does not pay has come to, if there is credit for one."""
         if not round_cost.may_probe:
-            return None
+            return PLAIN
         round_cost.may_probe = False
-        each = round_cost.prices.each
-        # It breaks the pipeline, so this round and the next both wait.
-        overhead = 2 * round_cost.wait + each.behind * self.behind()
-        budget = Budget(1, stop_rule=lambda _: (True, False))  # The rule is there so that the confidence is read.
-        loss = round_cost.cost(1, each.drafts + each.steps + each.watches) - round_cost.cost()
-        if 2 < losing.num_draft_tokens <= max_depth and not losing.plan.budget.nodes:
-            outlay = round_cost.cost(losing.num_draft_tokens, losing.extra) - round_cost.cost()
-            if outlay < LONG_PROBE_MOST * loss:
-                budget = Budget(losing.num_draft_tokens)
-                loss = max(outlay - losing.gain / round_cost.pipelined_rate, LEAST_PROBE_LOSS * outlay)
-        self.probe_cost = loss + overhead
+        if self.planned_probe is None or self.planned_probe.num_draft_tokens > max_depth:
+            self.planned_probe = self._plan_probe(round_cost, max_depth)
         calibration = self.calibration
         calibration.credit = min(calibration.credit + PROBE_SHARE, PROBE_MOST * HORIZON)
-        if not self.next_probe_is_free and self.probe_cost > min(calibration.credit, PROBE_MOST * self._horizon()):
-            return None
-        return Choice(Plan(self.method, budget, probe=True), rate=0, num_draft_tokens=budget.depth)
+        is_affordable = self.probe_cost <= calibration.credit and self.probe_cost <= PROBE_MOST * self._horizon()
+        return self.planned_probe if is_affordable or self.next_probe_is_free else PLAIN
+
+    def _plan_probe(self, round_cost: RoundCost, max_depth: int) -> Choice:
+        """It is one token, or the best chain if that is expected to lose less. So a near miss is probed often."""
+        each = round_cost.prices.each
+        budget = Budget(1, stop_rule=lambda _: (True, False))  # The rule is there so that the confidence is read.
+        loss = round_cost.cost(1, each.drafts + each.steps + each.watches) - round_cost.cost()
+        losing = self.losing
+        if 0 < losing.num_draft_tokens <= max_depth and not losing.plan.budget.nodes:
+            outlay = round_cost.cost(losing.num_draft_tokens, losing.extra) - round_cost.cost()
+            chain_loss = max(outlay - losing.gain / round_cost.pipelined_rate, LEAST_PROBE_LOSS * outlay)
+            if chain_loss < loss:
+                budget = losing.plan.budget
+                loss = chain_loss
+        # It breaks the pipeline, so this round and the next both wait.
+        self.probe_cost = loss + 2 * round_cost.wait + each.behind * self.behind()
+        return Choice(Plan(self.method, budget, probe=True), budget.depth)
 
     def learn(self, verified: Round, accepted: int) -> None:
+        """`accepted` counts only the drafter's own tokens."""
         plan = verified.plan
         if plan.probe:
             self.calibration.credit = max(0.0, self.calibration.credit - self.probe_cost)
+            self.planned_probe = None
         self.next_probe_is_free = plan.probe and accepted > 0 and self._chances(1)[0] < FIRST_CHANCE
-        if not verified.num_draft_tokens and not verified.confidences:  # The drafter could not start.
+        if not verified.num_proposed and not verified.confidences:  # The drafter could not start.
             return
         if plan.budget.nodes:
             self._learn_tree(plan.budget, accepted)
@@ -197,27 +257,24 @@ class NeuralPlanner:
     def _learn_chain(self, verified: Round, accepted: int) -> None:
         confidences = verified.confidences
         drafted = len(confidences) or verified.plan.budget.depth
-        if accepted == drafted < COUNTED_DEPTHS:
-            # The next depth was reached and not tried. Its estimate drifts to this one's, or bad luck would last.
-            chance = self._chances(drafted)[-1]
-            self.acceptance.count(self._depth_kind(drafted), UNTRIED_WEIGHT * chance, UNTRIED_WEIGHT)
+        if confidences:
+            self._count_spread(confidences)
         for level in range(min(accepted + 1, drafted)):
             hit = float(level < accepted)
             if confidences:
                 kind, prior = self._confidence_kind(confidences[level])
-                if level < verified.num_draft_tokens:
+                if level < verified.num_proposed:
                     self.acceptance.count(kind, hit)
                 else:  # It was dropped unverified, so its expected value stands in.
                     hit = self.acceptance.chance(kind, prior)
             self.acceptance.count(self._depth_kind(level), hit)
 
     def _depth_kind(self, level: int) -> str:
-        return f"{self.prefix} depth {min(level + 1, COUNTED_DEPTHS)}"
+        return self.depth_kinds[min(level, COUNTED_DEPTHS - 1)]
 
     def _tree_kind(self, tree: Budget) -> str:
         return f"{self.prefix} tree {tree.nodes}"
 
     def _confidence_kind(self, confidence: float) -> tuple[str, float]:
         """The kind of a token with this confidence, and the prior for its acceptance."""
-        floor = CONFIDENCES[bisect.bisect(CONFIDENCES, confidence) - 1]
-        return f"{self.prefix} confidence {floor}", 0.2 + 0.78 * floor
+        return self.confidence_kinds[bisect.bisect(CONFIDENCES, confidence) - 1]

@@ -3,22 +3,23 @@
 The constants were tuned on the simulated machines in tests/simulated.py. None was measured on a Mac.
 """
 
-import bisect
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from .._decode.draft import Budget, Draft, DrafterSpec
+from .._decode.draft import Continuation
 from .._decode.request import Request
 from .._decode.round import Plan, Round
-from .._text.vocabulary import common_prefix_length
 from .acceptance import AcceptanceRates
 from .calibration import Calibration
-from .choice import Choice, RoundCost, best_of
-from .costs import Prices
+from .choice import PLAIN, Choice, RoundCost
+from .lookup import LookupPlanner
 from .neural import NeuralPlanner
 
-MATCH_LENGTHS = (2, 3, 4, 6, 9, 14, 22, 32)  # Lookup's acceptance is counted from each of these to the next.
-LEAST_REACH = 0.02  # A looked-up token that is less likely than this to be accepted is not priced.
-WAITING_SMOOTHING = 0.05  # The weight of one round in the moving average of what lookup gains.
+SMOOTHING = 0.05  # The weight of one round in the moving averages of what waiting and extending gain.
+EXTENSION_EVERY = 16  # While extensions do not pay, one is looked for after one chain in this many.
+LEAST_EXTENSION_PRICE = 0.005  # Looking for one costs this much even where the chain is read anyway.
+PIPELINED = Plan(can_pipeline=True)
 
 
 class DraftPlanner:
@@ -27,84 +28,87 @@ class DraftPlanner:
         self.cap = cap
         self.acceptance = AcceptanceRates(calibration.acceptance)
         sampler = request.sampler
-        self.mode = "greedy" if sampler.greedy else "coupled" if sampler.coupled else "sampled"
+        mode = "greedy" if sampler.greedy else "coupled" if sampler.coupled else "sampled"
         methods = request.sequence.drafters.methods
-        self.lookup = next((method for method in methods if method.is_lookup), None)
+        lookup = next((method for method in methods if method.is_lookup), None)
         neural = next((method for method in methods if not method.is_lookup), None)
-        self.neural = neural and NeuralPlanner(neural, request, calibration, self.acceptance, self.mode, cap)
-        self.looked_up: Draft | None = None  # This round's lookup, whether or not it is verified.
+        self.lookup = LookupPlanner(lookup, request, self.acceptance, mode) if lookup or request.constraint else None
+        self.neural = neural and NeuralPlanner(neural, request, calibration, self.acceptance, mode, cap)
+        self.standing = PLAIN  # The neural drafter's choice. It holds until prices are drawn again.
         # Lookup needs the last token on the host. This is what rounds have lately gained by waiting for it.
         self.waiting_pays = 0.0
-        # A drafter that has lost to plain decoding is not priced again until the prices change.
-        self.lost: tuple[Prices, Choice] | None = None
+        # An extension needs the chain on the host. This is what rounds have lately gained by one, in plain steps.
+        self.extending_pays = 0.0
+        self.chains_until_extension = 0
 
-    def plan(self, round_cost: RoundCost, plain_step_is_due: bool) -> Plan:
-        """Choose this reply's draft, and add it to `round_cost`."""
-        self.looked_up = None
-        if plain_step_is_due:
-            return Plan()
-        if not self.request.reply.tokens:  # No drafting delays the first token.
-            return Plan(can_pipeline=round_cost.rows > 1)
+    def max_depth(self) -> int:
+        """No drafting delays the first token."""
+        return min(self.cap, self.request.max_depth()) if self.request.reply.tokens else 0
+
+    def plan(self, round_cost: RoundCost) -> Plan:
+        """Choose this reply's draft, which takes the place of its standing choice in `round_cost`."""
+        round_cost.remove(self.standing)
+        max_depth = self.max_depth()
+        if not max_depth:
+            return Plan(can_pipeline=round_cost.sequences > 1)
         self.acceptance.round += 1
-        max_depth = min(self.cap, self.request.max_depth())
-        best = round_cost.choice(Plan())
-        if self.lookup and max_depth:
+        best = self.standing
+        if self.neural and best.plan.budget.depth > max_depth:  # The reply is about to reach its limit.
+            best = self.neural.best(round_cost, max_depth)
+        if self.lookup:
             best = self._with_lookup(self.lookup, best, round_cost, max_depth)
-        if self.neural and max_depth:
-            best = self._with_neural(self.neural, best, round_cost, max_depth)
-        if not best.num_draft_tokens:
-            return Plan(can_pipeline=self.waiting_pays <= 0)
+        if self.neural and best is PLAIN:
+            best = self.neural.probe(round_cost, max_depth)
+        if best is PLAIN:
+            return PIPELINED if self.waiting_pays <= 0 else PLAIN.plan
         round_cost.add(best)
-        if self.neural and best.plan.method is self.neural.method:
-            return replace(best.plan, behind=self.neural.behind())
-        return best.plan
+        plan = best.plan
+        if self.neural and not plan.found:
+            if behind := self.neural.behind():
+                plan = replace(plan, behind=behind)
+            if self.lookup and self._should_extend(plan, round_cost):
+                plan = replace(plan, extend=partial(self._extend, best, round_cost, max_depth))
+        return plan
 
-    def _with_lookup(self, method: DrafterSpec, plain: Choice, round_cost: RoundCost, max_depth: int) -> Choice:
-        """A lookup costs nothing, so it always runs, and the choice is how much of its draft to verify."""
-        request = self.request
-        self.looked_up = request.sequence.drafters.propose(method, Budget(max_depth), request.sampler)
-        sampling_price = 0.0 if request.sampler.greedy else round_cost.prices.each.sampled
-        choices = [plain]
-        reach = 1.0  # The chance that every token so far is accepted.
-        gain = 0.0
-        for count, (_, length) in enumerate(self.looked_up.matches, 1):
-            reach *= self.acceptance.chance(*self._match_kind(method, length))
-            if reach < LEAST_REACH:
-                break
-            gain += reach
-            plan = Plan(method, Budget(count), self.looked_up)
-            choices.append(round_cost.choice(plan, count, gain, count * sampling_price))
-        best = best_of(choices)
-        advantage = min(best.rate / round_cost.pipelined_rate - 1, 0.5)
-        self.waiting_pays += WAITING_SMOOTHING * (advantage - self.waiting_pays)
-        return plain if self.waiting_pays <= 0 and advantage < 0 else best
+    def _with_lookup(self, lookup: LookupPlanner, neural: Choice, round_cost: RoundCost, max_depth: int) -> Choice:
+        found = lookup.best(round_cost, max_depth)
+        rate = round_cost.rate_with(found)
+        advantage = min(rate / round_cost.pipelined_rate - 1, 0.5)
+        self.waiting_pays += SMOOTHING * (advantage - self.waiting_pays)
+        if found is PLAIN or (self.waiting_pays <= 0 and advantage < 0):
+            return neural
+        return neural if round_cost.rate_with(neural) > rate else found
 
-    def _with_neural(self, neural: NeuralPlanner, best: Choice, round_cost: RoundCost, max_depth: int) -> Choice:
-        if self.lost and self.lost[0] is round_cost.prices:
-            drafted = self.lost[1]
-        else:
-            drafted = neural.best(round_cost, max_depth)
-            if drafted.rate <= round_cost.pipelined_rate:
-                self.lost = round_cost.prices, drafted
-            elif drafted.rate > best.rate:
-                return drafted
-        if best.num_draft_tokens:
-            return best
-        return neural.probe(round_cost, drafted, max_depth) or best
+    def _should_extend(self, plan: Plan, round_cost: RoundCost) -> bool:
+        if plan.budget.nodes:
+            return False
+        if self.request.constraint and not self.request.constraint.is_idle(plan.budget.depth):
+            return True  # The chain is read anyway.
+        price = 0.0 if plan.budget.stop_rule else round_cost.prices.each.watches
+        self.chains_until_extension -= 1
+        return self.chains_until_extension < 0 or self.extending_pays > max(price, LEAST_EXTENSION_PRICE)
 
-    def _match_kind(self, method: DrafterSpec, length: int) -> tuple[str, float]:
-        """The kind of a token that follows a match of this length, and the prior for its acceptance."""
-        floor = MATCH_LENGTHS[max(0, bisect.bisect(MATCH_LENGTHS, length) - 1)]
-        return f"{method.name} {self.mode} match {floor}", floor / (floor + 3.5)
+    def _extend(
+        self, planned: Choice, round_cost: RoundCost, max_depth: int, chain: list[int], confidences: Sequence[float]
+    ) -> Continuation | None:
+        assert self.lookup and self.neural
+        if len(chain) >= max_depth:
+            return None
+        reaches = self.neural.reaches(len(chain), confidences)
+        round_cost.remove(planned)
+        round_cost.add(planned._replace(num_draft_tokens=len(chain), gain=sum(reaches)))
+        more = self.lookup.extension(round_cost, max_depth - len(chain), chain, reaches[-1] if reaches else 1.0)
+        saved = round_cost.cost() * (round_cost.rate_with(more) / round_cost.rate() - 1)
+        round_cost.add(more)
+        # An occasional try stands for the rounds that had none.
+        weight = 1 - (1 - SMOOTHING) ** (EXTENSION_EVERY - self.chains_until_extension)
+        self.extending_pays += min(weight, 0.5) * (saved - self.extending_pays)
+        self.chains_until_extension = EXTENSION_EVERY
+        return more.plan.found
 
     def learn(self, verified: Round, tokens: list[int]) -> None:
         """`tokens` are the round's: the accepted draft tokens and the bonus token."""
-        if self.lookup and self.looked_up:
-            # Whatever was verified, the text shows how far the lookup was right.
-            matches = self.looked_up.matches
-            right = common_prefix_length([token for token, _ in matches], tokens)
-            for level, (_, length) in enumerate(matches[: min(right + 1, len(tokens))]):
-                kind, _ = self._match_kind(self.lookup, length)
-                self.acceptance.count(kind, level < right)
+        if self.lookup:
+            self.lookup.learn(tokens)
         if self.neural and verified.plan.method is self.neural.method:
-            self.neural.learn(verified, accepted=len(tokens) - 1)
+            self.neural.learn(verified, accepted=min(len(tokens) - 1, verified.num_proposed))

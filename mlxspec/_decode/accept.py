@@ -18,10 +18,11 @@ def rejection_sample(draft: Draft, logits: mx.array, sampler: Sampler, start: in
 
     # A draft token x is accepted with probability p(x) / q(x). Otherwise a token is drawn from max(p - q, 0).
     # Both need q only where p is not zero, so the columns of p and q are the target's candidates.
-    target = scores.first(draft.num_draft_tokens)
+    sampled = draft.scores.logits.shape[0]
+    target = scores.first(sampled)
     p = sampler.backend.softmax(target.logits)
     q = _draft_probabilities(draft.scores, target, sampler)
-    draft_tokens = draft.tokens[1:]
+    draft_tokens = draft.tokens[1 : 1 + sampled]
     p_of_token = _of_tokens(p, target, draft_tokens)
     q_of_token = _of_tokens(q, target, draft_tokens)
     chance = mx.random.uniform(shape=draft_tokens.shape, key=sampler.fresh_key())
@@ -29,9 +30,9 @@ def rejection_sample(draft: Draft, logits: mx.array, sampler: Sampler, start: in
 
     residual = mx.maximum(p - q, 0)
     residual = mx.where(residual.sum(axis=-1, keepdims=True) > 0, residual, p)  # Else p equals q up to rounding.
-    with_bonus_row = mx.concatenate([mx.log(residual), scores.logits[-1:]])
-    drawn = sampler.draw(Candidates(with_bonus_row, scores.ids), positions)
-    return mx.concatenate([mx.where(accepted, draft_tokens, drawn[:-1]), drawn[-1:]])
+    with_later_rows = mx.concatenate([mx.log(residual), scores.logits[sampled:]])
+    drawn = sampler.draw(Candidates(with_later_rows, scores.ids), positions)
+    return mx.concatenate([mx.where(accepted, draft_tokens, drawn[:sampled]), drawn[sampled:]])
 
 
 def _draft_probabilities(drafted: Candidates, target: Candidates, sampler: Sampler) -> mx.array:

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from enum import StrEnum
+from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 
@@ -27,14 +28,37 @@ class Budget:
     stop_rule: StopRule | None = None
 
 
+class Source(StrEnum):
+    """Where draft tokens come from when no network makes them. Calibrations store these values."""
+
+    SEQUENCE = "ngram"
+    REPLIES = "suffix"
+    PREDICTION = "prediction"
+    GRAMMAR = "grammar"
+
+
+class Continuation(NamedTuple):
+    """A chain that the host knows, with the evidence for it: tokens that a grammar forces, then looked-up ones."""
+
+    tokens: list[int]
+    source: Source = Source.GRAMMAR  # Where the looked-up tokens were found, if there are any.
+    length: int = 0  # The length of the match that they follow.
+    resumes: bool = False  # Whether they go on with a passage that the reply has just left.
+    forks: Sequence[int] = ()  # The looked-up tokens, counted from 0, at which other matches differ.
+    forced: int = 0
+
+    def first(self, count: int) -> "Continuation":
+        return self._replace(tokens=self.tokens[:count], forced=min(self.forced, count))
+
+
 @dataclass(frozen=True)
 class Draft:
     """A block to verify. Token 0, the root, is the last token of the sequence, and the rest are draft tokens."""
 
     tokens: mx.array  # [1 + draft tokens], on the device
-    scores: Candidates | None = None  # What each token of a chain was sampled from, if it was sampled.
+    scores: Candidates | None = None  # What a chain's first tokens were sampled from. Any others are certain.
     tree: Tree | None = None  # A chain has none.
-    matches: Sequence[tuple[int, int]] = ()  # A lookup gives each draft token with the length of its match.
+    found: Sequence[Continuation] = ()  # These make up the end of a chain, or all of it.
     confidences: Sequence[float] = ()  # What the stop rule was shown, with a last token that it dropped.
 
     @classmethod
@@ -42,12 +66,8 @@ class Draft:
         return cls(mx.array([tokens[-1], *draft_tokens]))
 
     @classmethod
-    def looked_up(cls, tokens: list[int], matches: Sequence[tuple[int, int]]) -> "Draft":
-        return cls(mx.array([tokens[-1], *(token for token, _ in matches)]), matches=matches)
-
-    def cut(self, count: int) -> "Draft":
-        """Return the start of a lookup's chain."""
-        return Draft(self.tokens[: count + 1], matches=self.matches[:count])
+    def looked_up(cls, tokens: list[int], found: Continuation) -> "Draft":
+        return cls(mx.array([tokens[-1], *found.tokens]), found=[found])
 
     @property
     def num_draft_tokens(self) -> int:
@@ -68,7 +88,7 @@ class Drafter(ABC):
     3. `propose` comes only when every position but the last token's has been observed, and at least one of them
        since the last `restore` or `rewind`. Before the next `propose`, `observe` gives that round's positions,
        and the drafter must then drop what it made for rejected tokens.
-    4. `prefill`, `catch_up`, `checkpoint`, `snapshot` and `finish` may come between any two rounds.
+    4. `prefill`, `catch_up`, `checkpoint`, `snapshot`, `begin` and `finish` may come between any two rounds.
        They change no draft.
     5. `rewind` comes between replies, before `tokens` is cut.
     """
@@ -89,6 +109,13 @@ class Drafter(ABC):
         """Draft for several sequences. A drafter with weights can override this to read them once for all."""
         work = zip(drafters, budgets, samplers, strict=True)
         return [drafter.propose(budget, sampler) for drafter, budget, sampler in work]
+
+    def look_up(self, depth: int, after: Sequence[int] = ()) -> Continuation | None:
+        """A lookup says what would follow the tokens and `after`. It may be asked at any time, and observes nothing."""
+        return None
+
+    def begin(self, prediction: Sequence[int], prompt_length: int) -> None:  # noqa: B027
+        """Hear that decoding starts, and what the request predicts for the reply."""
 
     def observe(self, hidden: dict[int, mx.array]) -> None:  # noqa: B027
         """Take the target's hidden states, by tap, for positions that it has committed."""
@@ -138,7 +165,7 @@ class DrafterSpec:
     depth: int  # The depth of its trees, when the user gives none.
     start: Callable[[list[int], Cache], Drafter]
     supports_trees: bool = True  # Whether it can rank alternatives.
-    is_lookup: bool = False  # Whether it drafts on the host at no cost, and gives `Draft.matches`.
+    is_lookup: bool = False  # Whether it drafts on the host at no cost, and has `look_up`.
     max_depth: int = MAX_CHAIN  # The deepest chain that the controller may ask for.
     one_pass: bool = False  # Whether one pass of its network makes a whole draft, and not one token.
     taps: tuple[int, ...] = ()  # The target's layers whose inputs it joins, if its config chooses them.

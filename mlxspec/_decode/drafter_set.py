@@ -19,12 +19,12 @@ class DrafterSet:
         self.methods = methods
         self.by_name = {method.name: method.start(tokens, cache) for method in methods}
         self.can_propose = False  # A drafter starts from a position that it has observed.
-        self._pending: dict[str, list[Hidden]] = {name: [] for name in self.by_name}
-        self._pending_positions = dict.fromkeys(self.by_name, 0)
+        self._pending: dict[str, list[Hidden]] = {method.name: [] for method in methods if not method.is_lookup}
+        self._pending_positions = dict.fromkeys(self._pending, 0)
         self._awake: set[str] = set()
 
     def _flush(self, name: str) -> None:
-        pending = self._pending[name]
+        pending = self._pending.get(name)
         if not pending:
             return
         self._pending[name] = []
@@ -40,10 +40,10 @@ class DrafterSet:
         return list(self.by_name.values())
 
     def observe(self, hidden: Hidden, positions: int) -> None:
-        for name, drafter in self.by_name.items():
+        for name in self._pending:
             if self._pending[name] and self._pending_positions[name] + positions >= MAX_PENDING:
                 self._flush(name)
-                mx.async_eval(drafter.prefill())
+                mx.async_eval(self.by_name[name].prefill())
             self._pending[name].append(hidden)
             self._pending_positions[name] += positions
             if name in self._awake:  # It has draft tokens to take back.
@@ -70,6 +70,10 @@ class DrafterSet:
 
     def propose(self, method: DrafterSpec, budget: Budget, sampler: Sampler) -> Draft:
         return self.wake(method.name).propose(budget, sampler)
+
+    def begin(self, prediction: list[int], prompt_length: int) -> None:
+        for drafter in self.by_name.values():
+            drafter.begin(prediction, prompt_length)
 
     def finish(self, reply_length: int) -> None:
         for drafter in self.by_name.values():

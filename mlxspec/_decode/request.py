@@ -3,10 +3,12 @@
 import time
 from collections.abc import Collection
 from enum import Enum, auto
+from functools import partial
 
 from .._options import Options
 from .._text.reply import Chunk, Reply
-from .constraint import Constraint
+from .constraint import ConstrainedSampler, Constraint
+from .draft import Source
 from .sampling import Sampler
 from .sequence import Sequence
 from .stats import DraftStats
@@ -35,6 +37,7 @@ class Request:
         checkpoints: Collection[int] = (),
         whole_reply_penalties: bool = False,
         xtc_spared: Collection[int] = (),
+        prediction: list[int] | None = None,
     ) -> None:
         """`checkpoints` are the prompt offsets from which a later prompt is likely to go on differently.
 
@@ -48,6 +51,7 @@ class Request:
         self.checkpoints = checkpoints
         self.whole_reply_penalties = whole_reply_penalties
         self.xtc_spared = xtc_spared
+        self.prediction = prediction or []  # The tokens of the text that the reply is expected to resemble.
 
         self.status = Status.WAITING
         self.finish_reason: str | None = None  # One of stop, length, cancelled, shutdown and failed.
@@ -72,7 +76,9 @@ class Request:
     def begin_decoding(self) -> None:
         self.status = Status.DECODING
         target = self.sequence.target
-        self.sampler = Sampler(
+        self.sequence.drafters.begin(self.prediction, len(self.prompt))
+        new_sampler = partial(ConstrainedSampler, self.constraint) if self.constraint else Sampler
+        self.sampler = new_sampler(
             self.options,
             target.vocab_size,
             self.sequence.tokens,
@@ -132,6 +138,7 @@ class Request:
 
     @property
     def method(self) -> str:
-        """The methods that drafted, or if none did, the one that would have been first."""
-        used = [name for name in self._methods if name in self.stats.methods]
+        """What drafted, or if nothing did, the method that would have been first."""
+        names = dict.fromkeys([*self._methods, *(source.value for source in Source)])
+        used = [name for name in names if name in self.stats.methods]
         return "+".join(used or self._methods[:1]) or "none"

@@ -10,8 +10,8 @@ from .._errors import MlxspecError
 from .._model.model import Output
 from .._model.tree import Tree
 from .accept import accepted_path, rejection_sample
-from .constraint import constrain
-from .draft import Budget, Draft, DrafterSpec
+from .continuation import Extension, complete
+from .draft import Budget, Continuation, Draft, DrafterSpec, Source
 from .logprobs import logprobs
 from .request import Request
 
@@ -21,11 +21,12 @@ NOT_FINITE = -1  # In an outcome, this stands for the token of a row whose logit
 
 @dataclass(frozen=True)
 class Plan:
-    """What to draft for one request in one round. With no method, the round is a plain step."""
+    """What to draft for one request in one round. With no budget, the round is a plain step."""
 
     method: DrafterSpec | None = None
     budget: Budget = NO_DRAFT
-    draft: Draft | None = None  # A chain that a lookup has already drafted, to be cut to the budget.
+    found: Continuation | None = None  # A chain that is already known. If a grammar forces it, there is no method.
+    extend: Extension | None = None  # It may add to the drafter's chain.
     can_pipeline: bool = False  # Whether the next round will have no draft either.
     probe: bool = False  # Whether the draft is expected to lose, and is made only to find out.
     behind: int = 0  # How many tokens the drafter must catch up on first.
@@ -40,10 +41,16 @@ class Round:
     num_draft_tokens: int
     tree: Tree | None
     confidences: Sequence[float]
+    found: Sequence[Continuation]
     sampled: mx.array  # The target's token after each row. A pass that is queued ahead starts from it.
     outcome: mx.array  # What the host reads: the draft tokens, and then the sampled tokens or NOT_FINITE.
     hidden: dict[int, mx.array]
     logits: mx.array | None  # They are kept only for logprobs.
+
+    @property
+    def num_proposed(self) -> int:
+        """How many of the draft tokens came before any that were looked up or forced."""
+        return self.num_draft_tokens - sum(len(found.tokens) for found in self.found)
 
     def read(self) -> tuple[list[int], list[int]]:
         """Wait for the device. Returns the accepted tokens with the bonus token, and the rows that gave them."""
@@ -60,8 +67,8 @@ def propose(requests: list[Request], plans: list[Plan]) -> list[Draft]:
     drafts: dict[Request, Draft] = {}
     wanted: dict[str, dict[Request, Budget]] = defaultdict(dict)
     for request, plan in zip(requests, plans, strict=True):
-        if plan.draft:
-            drafts[request] = plan.draft.cut(plan.budget.depth)
+        if plan.found:
+            drafts[request] = Draft.looked_up(request.sequence.tokens, plan.found)
         elif plan.method and request.sequence.drafters.can_propose:
             wanted[plan.method.name][request] = plan.budget
         else:
@@ -71,14 +78,14 @@ def propose(requests: list[Request], plans: list[Plan]) -> list[Draft]:
         samplers = [request.sampler for request in budgets]
         proposed = drafters[0].propose_batch(drafters, list(budgets.values()), samplers)
         drafts.update(zip(budgets, proposed, strict=True))
-    return [drafts[request] for request in requests]
+    pairs = zip(requests, plans, strict=True)
+    return [complete(request, drafts[request], plan.budget.depth, plan.extend) for request, plan in pairs]
 
 
 def sample(request: Request, plan: Plan, draft: Draft, output: Output) -> Round:
     """Add rejection sampling to the graph of the pass that verifies `draft`."""
     start = request.sequence.cache.length - draft.tokens.size
-    logits = constrain(output.logits, draft, request.constraint) if request.constraint else output.logits
-    sampled = rejection_sample(draft, logits, request.sampler, start)
+    sampled = rejection_sample(draft, output.logits, request.sampler, start)
     is_finite = mx.isfinite(output.logits.max(axis=-1))  # One NaN makes the maximum NaN.
     return Round(
         request,
@@ -86,6 +93,7 @@ def sample(request: Request, plan: Plan, draft: Draft, output: Output) -> Round:
         draft.num_draft_tokens,
         draft.tree,
         draft.confidences,
+        draft.found,
         sampled,
         outcome=mx.concatenate([draft.tokens[1:], mx.where(is_finite, sampled, NOT_FINITE)]),
         hidden=output.hidden,
@@ -136,9 +144,23 @@ def _keep(verified: Round, tokens: list[int], path: list[int]) -> None:
 
     if not is_first:
         request.stats.add_round(
-            method=verified.plan.method.name if verified.plan.method else None,
             drafted=verified.num_draft_tokens,
             depth=max(verified.tree.depths) if verified.tree else verified.num_draft_tokens,
             accepted=len(tokens) - 1,
             delivered=sum(chunk.from_draft for chunk in chunks),
         )
+        if verified.num_draft_tokens:
+            request.stats.methods.update(_what_drafted(verified))
+
+
+def _what_drafted(verified: Round) -> list[str]:
+    """A lookup that was named goes by that name. In `auto`, each source goes by its own."""
+    method = verified.plan.method
+    names = [method.name] if method and verified.num_proposed else []
+    named = verified.request.options.method
+    for found in verified.found:
+        if found.forced:
+            names.append(Source.GRAMMAR.value)
+        if len(found.tokens) > found.forced:
+            names.append(found.source.value if named == "auto" else named)
+    return names

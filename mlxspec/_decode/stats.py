@@ -14,12 +14,12 @@ class DraftStats:
     accepted_by_depth: Counter[int] = field(default_factory=Counter)
     methods: set[str] = field(default_factory=set)
 
-    def add_round(self, method: str | None, drafted: int, depth: int, accepted: int, delivered: int) -> None:
+    def add_round(self, drafted: int, depth: int, accepted: int, delivered: int) -> None:
         """The reply may end inside the `accepted` draft tokens, so that fewer are `delivered`."""
         self.rounds += 1
         self.drafted += drafted
         self.accepted += delivered
-        self.drafted_by_depth.update(range(min(depth, accepted + 1)))
-        self.accepted_by_depth.update(range(accepted))
-        if method and drafted:
-            self.methods.add(method)
+        for level in range(min(depth, accepted + 1)):
+            self.drafted_by_depth[level] += 1
+        for level in range(accepted):
+            self.accepted_by_depth[level] += 1

@@ -14,7 +14,7 @@ from .._heads.identity import FINGERPRINT_KEY, require_same_target
 from .._model.config import Config
 from .._model.parts import final_norm
 from .._views import view
-from . import ngram, suffix
+from . import lookup
 from .assistant import ASSISTANT
 from .block import BLOCK_FORMATS
 from .eagle import EAGLE, EAGLE3, PEAGLE
@@ -22,7 +22,7 @@ from .head_format import HeadFormat
 from .medusa import MEDUSA
 from .mtp import MTP
 
-LOOKUPS = {"ngram": ngram.method, "suffix": suffix.method}  # These need no weights, so every engine has them.
+LOOKUPS = {"ngram": lookup.ngram, "suffix": lookup.suffix}  # These need no weights, so every engine has them.
 # A checkpoint belongs to the first of these that recognises it.
 HEAD_FORMATS = [MTP, ASSISTANT, MEDUSA, *BLOCK_FORMATS, PEAGLE, EAGLE3, EAGLE]
 

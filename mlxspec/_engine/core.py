@@ -20,6 +20,7 @@ from .._decode.policy import Policy
 from .._decode.request import Request
 from .._decode.sequence import Sequence
 from .._decode.sharded import ShardedDecoder
+from .._drafters import lookup
 from .._drafters.registry import LOOKUPS
 from .._errors import OptionError, log
 from .._model.cache import KVQuantization
@@ -45,6 +46,7 @@ class EngineCore:
     context_note: str = ""  # Why the context is shorter than the model's own, if the user did not ask for that.
     keeps_calibration: bool = True  # Whether what the controller learns is read from the disk and written there.
     chat_template: str | None = None  # This is the source of a template to use in place of the model's.
+    _warned_of_prediction: bool = False
 
     @property
     def tokenizer(self) -> Any:
@@ -59,9 +61,15 @@ class EngineCore:
         """Return a core for trials on the same target. It starts with nothing learned, and stores nothing."""
         return replace(self, methods=methods, defaults=self.defaults.updated(changes), keeps_calibration=False)
 
+    @cached_property
+    def _auto_lookup(self) -> DrafterSpec:
+        """The lookup of `auto` is `ngram`, with a memory of earlier replies."""
+        return lookup.ngram(lookup.Replies())
+
     def forget_replies(self) -> None:
         """Start the lookups afresh, so that a repeated prompt does not find its own answer in them."""
         self.methods = [LOOKUPS[method.name]() if method.name in LOOKUPS else method for method in self.methods]
+        self._auto_lookup = lookup.ngram(lookup.Replies())
 
     @cached_property
     def prompts(self) -> PromptEncoder:
@@ -121,16 +129,29 @@ class EngineCore:
             checkpoints=checkpoints,
             whole_reply_penalties=whole_reply_penalties,
             xtc_spared=[*self.tokenizer.encode("\n"), *end_tokens] if options.xtc_probability else (),
+            prediction=self._prediction(options),
         )
+
+    def _prediction(self, options: Options) -> list[int]:
+        if not options.prediction:
+            return []
+        if not self._warned_of_prediction and not any(method.is_lookup for method in self.active_methods(options)):
+            self._warned_of_prediction = True
+            log.warning(
+                "A prediction adds no speed here, since only lookup reads it. "
+                "Use --method auto without a fixed depth, or --method ngram."
+            )
+        return [token for token in self.prompts.spelling.encode(options.prediction) if token < self.target.vocab_size]
 
     def active_methods(self, options: Options) -> list[DrafterSpec]:
         """Return the methods that may draft. Unless the size is fixed, `auto` adds lookup to a drafter with weights."""
         if options.method == "none" or 0 in (options.num_draft_tokens, options.max_draft_tokens):
             return []
         if options.method == "auto":
-            if options.num_draft_tokens or options.tree_nodes:
-                return self.methods[:1]
-            return self.methods[:1] + [method for method in self.methods[1:] if method.name == "ngram"]
+            methods = self.methods[:1]
+            if not options.num_draft_tokens and not options.tree_nodes:
+                methods += [method for method in self.methods[1:] if method.name == "ngram"]
+            return [self._auto_lookup if method.name == "ngram" else method for method in methods]
         if chosen := [method for method in self.methods if method.name == options.method]:
             return chosen
         loaded = ", ".join(["none", *(method.name for method in self.methods)])

@@ -80,8 +80,8 @@ class End:
     cached: int
     written: int
     thought: int
-    drafted: int
-    accepted: int
+    drafted: int  # With a prediction, these are its tokens. Without one, they are the draft tokens.
+    accepted: int  # Those of them that are in the reply.
     context_full: bool = False  # If so, the context ended the reply, and not its limit on length.
 
 

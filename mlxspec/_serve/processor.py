@@ -16,6 +16,7 @@ from .._errors import ContextLengthError, MlxspecError
 from .._options import Options
 from .._text.prompt import EncodedPrompt
 from .._text.reply import Chunk, Logprobs
+from .._text.vocabulary import common_subsequence_length
 from .chat_request import ChatRequest, End, Event, Json, Refusal
 
 MAX_STOPS = 32
@@ -65,6 +66,11 @@ class ReplyStream:
         if self._logprobs:
             self.deliver(Text("", self._logprobs))
         reason = "stop" if self.satisfied else str(request.finish_reason)
+        drafted = request.stats.drafted
+        accepted = request.stats.accepted
+        if request.prediction:
+            drafted = len(request.prediction)
+            accepted = common_subsequence_length(request.reply.tokens[: self._tokens], request.prediction)
         self.deliver(
             End(
                 reason="tool_calls" if self._parser.calls and reason == "stop" else reason,
@@ -73,8 +79,8 @@ class ReplyStream:
                 cached=request.cached_tokens,
                 written=self._tokens,
                 thought=self._reasoning_tokens,
-                drafted=request.stats.drafted,
-                accepted=request.stats.accepted,
+                drafted=drafted,
+                accepted=accepted,
                 context_full=reason == "length" and len(request.prompt) + self._tokens >= self._context_length,
             )
         )

@@ -1,10 +1,9 @@
 """What a reply may say next: its grammar, and the budget for its reasoning.
 
-The target's logits are masked for each path of a draft, so a draft token that breaks a rule is rejected like any
-other, and the reply is the one that plain decoding gives.
+The logits are masked for each path of a draft, so the reply is the one that plain decoding gives.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -61,6 +60,7 @@ class ReplyConstraint:
         self._matcher = matcher
         self._waits = matcher is not None and holds_whole_answer
         self._thinking = thinking
+        self._masks: dict[tuple[int, ...], np.ndarray] = {}  # A round asks for each path's while it drafts, and again.
         self._state = State(Phase.ANSWER)
         if thinking:
             markers = thinking.markers
@@ -83,15 +83,17 @@ class ReplyConstraint:
             return True
         return self._state.spent + tokens <= thinking.budget
 
-    def allowed(self, paths: list[list[int]]) -> np.ndarray:
-        """[paths, vocabulary]: the tokens that may come next, if the reply so far went on by each path."""
-        rows = np.ones((len(paths), self._size), bool)
-        for row, path in zip(rows, paths, strict=True):
-            if not set(path).intersection(self._end_tokens):  # A row after an end token is never reached.
-                self._fill(row, *self._after(path))
-        return rows
+    def allowed(self, path: Sequence[int]) -> np.ndarray:
+        """[vocabulary]: the tokens that may come next, if the reply so far went on by this path."""
+        key = tuple(path)
+        if key not in self._masks:
+            self._masks[key] = np.ones(self._size, bool)
+            if set(path).isdisjoint(self._end_tokens):  # A row after an end token is never reached.
+                self._fill(self._masks[key], *self._after(path))
+        return self._masks[key]
 
     def advance(self, tokens: list[int]) -> None:
+        self._masks.clear()
         self._state, matched = self._after(tokens)
         if self._matcher:
             self._matcher.advance(matched)
@@ -125,7 +127,7 @@ class ReplyConstraint:
         may_reopen = self._thinking is not None and self._thinking.markers.anywhere and not self._waits
         return state.phase is Phase.OPENING or may_reopen
 
-    def _after(self, tokens: list[int]) -> tuple[State, list[int]]:
+    def _after(self, tokens: Sequence[int]) -> tuple[State, list[int]]:
         """The state after these further tokens, and those of them that the matcher has to read."""
         state = self._state
         matched: list[int] = []

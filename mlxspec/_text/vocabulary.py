@@ -98,3 +98,19 @@ def common_prefix_length(ours: list[int], theirs: list[int]) -> int:
     """How many tokens the two lists share from their start."""
     pairs = zip(ours, theirs, strict=False)
     return next((index for index, (a, b) in enumerate(pairs) if a != b), min(len(ours), len(theirs)))
+
+
+def common_subsequence_length(ours: list[int], theirs: list[int]) -> int:
+    """The most tokens that the two lists share in order, with gaps allowed.
+
+    This is the bit-parallel algorithm: one number holds a row of the usual table, with a zero bit where it rises.
+    """
+    places: dict[int, int] = {}
+    for index, token in enumerate(ours):
+        places[token] = places.get(token, 0) | 1 << index
+    ones = (1 << len(ours)) - 1
+    row = ones
+    for token in theirs:
+        if matched := row & places.get(token, 0):
+            row = ((row + matched) | (row - matched)) & ones
+    return len(ours) - row.bit_count()
