@@ -5,53 +5,20 @@ credited with the luck that got it picked. Finished runs are kept in --log, and 
 """
 
 import argparse
-import shutil
-import sys
 import tempfile
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-import mlx.core as mx
+from speedups import Prefills, progress, with_random_weights
 
 from mlxspec._bench import arms, bench, page, runs, suite, tables
 from mlxspec._bench.summary import summarise
-from mlxspec._engine.conversation import Conversation
 from mlxspec._engine.core import EngineCore
 from mlxspec._files import write_text
-from mlxspec._model.state import Snapshot
 
 FIXED = ["ngram:3", "ngram:7", "ngram:15", "draft-model:1", "draft-model:2", "draft-model:3"]
 PAIRS, TEMPERATURE = 7, 0.8
-
-
-def with_random_weights(model: Path, folder: Path) -> str:
-    shutil.copytree(model, folder)
-    mx.random.seed(0)
-    for path in folder.glob("model*.safetensors"):
-        tensors = {name: mx.random.permutation(x.flatten()).reshape(x.shape) for name, x in mx.load(str(path)).items()}
-        mx.eval(tensors)
-        mx.save_safetensors(str(path), tensors, {"format": "mlx"})
-    return str(folder)
-
-
-class Prefills:
-    """The target reads each prompt once, and every run gets a copy. A draft model still has to read it, timed."""
-
-    def __init__(self) -> None:
-        self.caches: dict[tuple[int, ...], Snapshot] = {}
-
-    def __call__(self, conversation: Conversation, prompt: list[int]) -> None:
-        sequence = conversation.core.sequences(conversation.options)()
-        if tuple(prompt) not in self.caches:
-            sequence.prefill(prompt, len(prompt))
-            self.caches[tuple(prompt)] = sequence.snapshot(len(prompt) - 1)
-        sequence.restore(prompt, self.caches[tuple(prompt)])
-        conversation.scheduler.cache.sequence = sequence
-
-
-def progress(done: int, total: int) -> None:
-    print(f"\r{done} of {total} runs", end="\n" if done == total else "", file=sys.stderr, flush=True)
 
 
 def main() -> None:

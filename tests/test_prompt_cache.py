@@ -175,6 +175,14 @@ def test_after_a_restart_a_prompt_needs_no_prefill_and_its_drafter_is_ready(load
     assert (request.reply.tokens, request.stats.accepted) == (expected.tokens, expected.accepted)
 
 
+def test_a_restored_sequence_has_room_for_the_rest_of_its_prompt(load):
+    batch = Batch(load("llama", method="none"))
+    batch.ask(prompt := text(0, 300), 1)
+    sequence = batch.cache.take(batch.send([*prompt, *text(1, 400)]))
+    assert sequence.cache.length >= 299
+    assert all(layer.capacity > 700 for layer in sequence.cache.leaves)
+
+
 def test_a_branch_does_not_keep_an_earlier_conversations_state_off_the_disk(load, folder):
     core = load("qwen3_5", method="none")
     prompts = [text(0, 20), [*text(0, 10), 1, 1, 1]]

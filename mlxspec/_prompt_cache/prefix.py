@@ -9,6 +9,7 @@ import mlx.core as mx
 
 from .._decode.request import Request
 from .._decode.sequence import Sequence
+from .._model.kv import spare_rows
 from .._model.state import Snapshot
 from .base import PromptCache
 from .disk import DiskTier
@@ -91,7 +92,8 @@ class PrefixCache(PromptCache):
         prompt = request.context
         sequence = self.new_sequence()
         wanted = prompt if most is None else prompt[: most + 1]
-        while (snapshot := self._snapshot(self._best(wanted))) is None:
+        capacity = len(prompt) + spare_rows(len(prompt))
+        while (snapshot := self._snapshot(self._best(wanted), capacity)) is None:
             pass  # A file could not be read and has been forgotten, so a shorter path is tried.
         if snapshot.length:
             sequence.restore(prompt, snapshot)
@@ -106,7 +108,8 @@ class PrefixCache(PromptCache):
         paths = [match(root, prompt) for root in self.store.roots.values()]
         return [path.length for path in paths if path.segments and not path.segments[-1].provisional]
 
-    def _snapshot(self, path: Path) -> Snapshot | None:
+    def _snapshot(self, path: Path, capacity: int) -> Snapshot | None:
+        """Its rows have room for `capacity` positions, or the first pass would copy them all again to make room."""
         states = [state for state in path.states() if state.kind == path.length]
         for state in states:
             state.superseded = False
@@ -121,9 +124,11 @@ class PrefixCache(PromptCache):
                 if found[block] is None and block.kind != SPARE_ROWS:
                     return None
         by_place = {(block.segment, block.kind): arrays for block, arrays in found.items()}
-        rows: Arrays = {}
-        for kind in (ROWS, SPARE_ROWS):
-            rows |= _joined([(by_place.get((segment, kind)), end - segment.start) for segment, end in path.spans()])
+        parts = {
+            kind: [(by_place.get((segment, kind)), end - segment.start) for segment, end in path.spans()]
+            for kind in (ROWS, SPARE_ROWS)
+        }
+        rows = _joined(parts[ROWS], capacity - path.length) | _joined(parts[SPARE_ROWS])
         return Snapshot(path.length, rows, (found[states[0]] or {}) if states else {})
 
     def checkpoints(self, request: Request) -> set[int]:
@@ -262,14 +267,18 @@ def _intervals(length: int) -> list[int]:
     return [*range(FAR_INTERVAL, length, FAR_INTERVAL), *near]
 
 
-def _joined(parts: list[tuple[Arrays | None, int]]) -> Arrays:
-    """Join the first so many rows of each part, up to a part that is missing."""
+def _joined(parts: list[tuple[Arrays | None, int]], room: int = 0) -> Arrays:
+    """Join the first so many rows of each part, up to a part that is missing, and then `room` rows of zeros."""
     pieces: dict[str, list[mx.array]] = {}
     for arrays, rows in parts:
         if arrays is None:
             break
         for name, array in arrays.items():
             pieces.setdefault(name, []).append(array if rows == array.shape[-2] else array[..., :rows, :])
+    if room:
+        for arrays_of_name in pieces.values():
+            first = arrays_of_name[0]
+            arrays_of_name.append(mx.zeros((*first.shape[:-2], room, first.shape[-1]), first.dtype))
     return {name: mx.concatenate(arrays, axis=-2) for name, arrays in pieces.items()}
 
 
