@@ -43,8 +43,8 @@ void check_matmul(int bits, int group) {
   matmul(layout, panels.data(), x.data(), rows, y.data());
   Vector routed(y.size());
   std::vector<RoutedRow> to_one_expert;
-  for (int r = 0; r < rows; r++) to_one_expert.push_back({0, &x[r * inputs], &routed[r * outputs]});
-  expert_matmul(layout, panels.data(), to_one_expert);
+  for (int r = 0; r < rows; r++) to_one_expert.push_back({&layout, panels.data(), &x[r * inputs], &routed[r * outputs]});
+  expert_matmul(to_one_expert);
   wrong += routed != y;
   for (int r = 0; r < rows; r++) {
     matmul(layout, panels.data(), &x[r * inputs], 1, alone.data());
@@ -111,8 +111,9 @@ void check_delta_rule() {
 void check_convolution() {
   const int channels = 37;
   Vector x = random_floats(2 * channels), w = random_floats(2 * channels), y(channels);
-  convolve(x.data(), w.data(), 1, 1, channels, 2, y.data());
-  for (int c = 0; c < channels; c++) expect(y[c], x[c] * w[2 * c] + x[channels + c] * w[2 * c + 1], 1e-5);
+  const float* window[] = {&x[0], &x[channels]};
+  convolve(window, w.data(), channels, 2, y.data());
+  for (int c = 0; c < channels; c++) expect(y[c], x[c] * w[c] + x[channels + c] * w[channels + c], 1e-5);
 }
 
 void check_halves() {

@@ -4,17 +4,22 @@ import io
 import re
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from mlx_lm.models import gated_delta
+from mlx_lm.models import gated_delta, qwen3_5, qwen3_moe, qwen3_next
+from mlx_lm.models.cache import ArraysCache
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchLinear
 from support import linux_only
 
 import mlxspec
 from mlxspec._backends.cpu import CPUBackend, recurrent
 from mlxspec._backends.cpu.layers import pack
+from mlxspec._drafters import vocabulary
+from mlxspec._model import recurrent as recurrent_state
+from mlxspec._model.context import forward_context
 from mlxspec._model.tree import Tree
 from mlxspec._views import view
 
@@ -35,6 +40,14 @@ def normal(random, *shape):
 
 def exact(x):
     return np.array(x.astype(mx.float32), np.float64)
+
+
+def on_kernels(kernels, stock):
+    """A view of an mlx-lm layer, loaded as a part of a model would be."""
+    network = view(nn.Sequential(stock))
+    kernels.load(network)
+    kernels.bind(network)
+    return network.layers[0]
 
 
 def sigmoid(x):
@@ -180,9 +193,7 @@ def test_a_token_gets_the_same_from_its_experts_in_any_pass(kernels, seed, token
     stock = SwitchGLU(64, 64, 5)
     for name in ("gate_proj", "up_proj", "down_proj"):
         stock[name] = stock[name].to_quantized(32, bits)
-    ours = view(stock)
-    kernels.load(ours)
-    kernels.bind(ours)
+    ours = on_kernels(kernels, stock)
     x = normal(random, 1, tokens, 64)
     chosen = mx.array(random.integers(5, size=(1, tokens, 3)))  # From 64 of these on, mlx-lm sorts them.
     y = ours(x, chosen)
@@ -192,6 +203,64 @@ def test_a_token_gets_the_same_from_its_experts_in_any_pass(kernels, seed, token
     np.testing.assert_allclose(y[:, row], stock(*own)[:, 0], atol=0.01)
 
 
+@given(seeds, st.integers(1, 12), st.booleans(), st.booleans(), st.integers(1, 5))
+def test_the_fused_sparse_block_is_mlx_lms(kernels, seed, tokens, has_shared_expert, normalized, active):
+    mx.random.seed(seed)
+    sizes = qwen3_5.TextModelArgs(
+        hidden_size=40,
+        num_experts=19,
+        num_experts_per_tok=active,
+        moe_intermediate_size=18,
+        shared_expert_intermediate_size=70,
+        norm_topk_prob=normalized,
+    )
+    stock = (qwen3_next.Qwen3NextSparseMoeBlock if has_shared_expert else qwen3_moe.Qwen3MoeSparseMoeBlock)(sizes)
+    ours = on_kernels(kernels, stock)
+    x = 3 * mx.random.normal((2, tokens, 40))
+    y = ours(x)
+    assert primitives(y).count("Mixture") == 1
+    np.testing.assert_allclose(y, stock(x), atol=1e-5)
+    np.testing.assert_array_equal(y[1:, -1:], ours(x[1:, -1:]))
+
+
+@given(seeds, trees, st.integers(2, 5))
+def test_the_fused_delta_net_is_mlx_lms_on_chains_and_trees(kernels, seed, parents, taps):
+    mx.random.seed(seed)
+    sizes = qwen3_5.TextModelArgs(
+        hidden_size=32,
+        linear_num_value_heads=4,
+        linear_num_key_heads=2,
+        linear_key_head_dim=32,
+        linear_value_head_dim=16,
+        linear_conv_kernel_dim=taps,
+    )
+    stock = qwen3_5.GatedDeltaNet(sizes)
+    stock.A_log = mx.random.normal((4,)) - 1
+    stock.norm.weight = mx.random.normal((16,))
+    ours = on_kernels(kernels, stock)
+    recurrent_state.record(ours, batch_invariant=True)
+    prompt, x = mx.split(mx.random.normal((2, 2 + len(parents), 32)), [2], axis=1)
+    tree = Tree(list(parents))
+
+    def after_prompt(layer):
+        cache = ArraysCache(2)
+        layer(prompt, cache=cache)
+        return cache
+
+    cache = after_prompt(ours)
+    with forward_context(tree, verifying=True):
+        y = ours(x, cache=cache)
+    assert "NormedDelta" in primitives(y)
+    path = tree.path(len(parents) - 1)
+    theirs = after_prompt(stock)
+    np.testing.assert_allclose(y[:, mx.array(path)], stock(x[:, mx.array(path)], cache=theirs), atol=1e-4)
+    cache = after_prompt(ours)
+    for row in path:
+        np.testing.assert_array_equal(ours(x[:, row : row + 1], cache=cache)[:, 0], y[:, row])
+    for slot in range(2):
+        np.testing.assert_allclose(cache[slot], theirs[slot], atol=1e-5)
+
+
 def primitives(*arrays):
     text = io.StringIO()
     mx.export_to_dot(text, *arrays)
@@ -199,20 +268,28 @@ def primitives(*arrays):
 
 
 @pytest.mark.parametrize("parents", [[-1, 0, 1, 2], [-1, 0, 0, 1]])
-def test_a_hybrid_with_experts_runs_on_the_kernels_and_writes_its_state_once_a_round(checkpoint, notices, parents):
-    target = mlxspec.load(checkpoint("qwen3_5_moe", bits=4), method="none")._core.target
+@pytest.mark.parametrize(("name", "delta"), [("qwen3_5_moe", "NormedDelta"), ("qwen3_next", "GatedDelta")])
+def test_a_hybrid_runs_on_the_kernels_and_writes_its_state_once_a_round(checkpoint, notices, name, delta, parents):
+    target = mlxspec.load(checkpoint(name, bits=4), method="none")._core.target
     assert not target.turned_off and "No CPU kernel" not in notices.text
     cache = target.make_cache()
     block = mx.array([5, 6, 7, 8])
     mx.eval(target.forward(block, cache, undo=4, tree=Tree(parents)).logits)
     cache.commit([0, 1])
     used = primitives(target.forward(block, cache, undo=4, tree=Tree(parents)).logits)
-    linear = sum(layer.is_linear for layer in target.network.layers)
+    layers = target.network.layers
     # The first pass's own new state is dropped unread. The kernel replays the kept rows, and then reads the block.
-    assert used.count("GatedDelta") == 2 * linear
-    assert used.count("ShortConvolution") == linear
-    assert used.count("ExpertMatmul") == 3 * len(target.network.layers)
-    assert not {"GatherQMM", "Convolution", "Sigmoid", "Exp"} & set(used)
+    assert used.count(delta) == 2 * sum(layer.is_linear for layer in layers)
+    assert used.count("Mixture") == sum("switch_mlp" in layer.mlp for layer in layers) > 0
+    assert not {"GatherQMM", "Convolution", "Sigmoid", "Exp", "ArgPartition"} & set(used)
+
+
+def test_a_trimmed_drafter_borrows_the_rows_of_a_repacked_output_matrix(checkpoint):
+    target = mlxspec.load(checkpoint("qwen3_5_moe", bits=4), method="none")._core.target
+    trimmed = vocabulary.trim(target, 77, [])
+    assert np.shares_memory(trimmed.frequent.layers[0].panels, target.output_matrix.panels)
+    states = target.embedding(mx.array([1, 2]))
+    np.testing.assert_array_equal(trimmed.frequent(states), target.output_matrix(states)[:, :77])
 
 
 def test_experts_that_no_kernel_covers_are_named(kernels, notices):

@@ -89,9 +89,8 @@ def trim(model: Model, size: int, special: list[int], widens: bool = False) -> T
     """Return None if `size` would leave nothing out."""
     if size >= model.vocab_size:
         return None
-    layer = parts.output_layer(model.network)
-    can_share = "weight" in layer and "scales" in layer and layer.mode == "affine" and layer.bits <= BITS
-    frequent = nn.Sequential(_first_rows(layer, size) if can_share else _quantized_copy(model, size))
+    shared = _first_rows(parts.output_layer(model.network), size)
+    frequent = nn.Sequential(shared or _quantized_copy(model, size))
     nbytes = parts.weight_bytes(frequent)
     model.adopt(frequent)
     return Trimmed(
@@ -101,7 +100,7 @@ def trim(model: Model, size: int, special: list[int], widens: bool = False) -> T
         special=sorted({token for token in special if size <= token < model.vocab_size})[:MAX_RARE],
         widens=widens,
         bytes_saved=model.output_bytes - nbytes,
-        bytes_copied=0 if can_share else nbytes,
+        bytes_copied=0 if shared else nbytes,
     )
 
 
@@ -136,8 +135,12 @@ def _logits_come_straight_from_the_matrix(model: Model) -> bool:
     return bool(mx.allclose(output.logits, model.output_matrix(output.hidden[FINAL][0]), rtol=0.02, atol=0.02))
 
 
-def _first_rows(layer: nn.Module, size: int) -> nn.Module:
-    """Return a view of a quantized matrix's first rows, which takes no memory."""
+def _first_rows(layer: nn.Module, size: int) -> nn.Module | None:
+    """Return a view of a matrix's first rows, which takes no memory, or None if a copy would have fewer bits."""
+    if "weight" not in layer:  # It has been repacked for our kernels.
+        return layer.first_rows(size) if layer.bits == BITS else None
+    if "scales" not in layer or layer.mode != "affine" or layer.bits > BITS:
+        return None
     rows = nn.QuantizedLinear(layer.group_size, 1, bias=False, group_size=layer.group_size, bits=layer.bits)
     rows.update({name: layer[name][:size] for name in ("weight", "scales", "biases")})
     return rows

@@ -7,6 +7,7 @@ A layer whose state comes from anything else can go back only to the start of a 
 """
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -34,26 +35,25 @@ Rows = int | mx.array  # The rows to keep are given as a count of the first ones
 
 
 @runtime_checkable
-class TreeKernel(Protocol):
-    """A back end's own recurrence, which can follow a tree and write no state."""
+class Kernel(Protocol):
+    """A back end's own recurrence. Its call returns (output, state), and rounds alike for any number of rows."""
 
-    def outputs(self, parents: Sequence[int], arguments: dict[str, Any]) -> mx.array: ...
+    per_row: tuple[str, ...]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def outputs(self, parents: Sequence[int], arguments: dict[str, Any]) -> mx.array:
+        """The outputs for a tree of rows. No state is written."""
 
 
-class Recurrence:
-    """Stands in for one of mlx-lm's recurrences in a view. It follows trees, and leaves its inputs with the cache."""
+class Recurrence(ABC):
+    """Stands in for a recurrence in a view. It follows trees, and leaves its inputs with the cache."""
 
-    def __init__(self, name: str, batch_invariant: bool, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], per_row: tuple[str, ...]) -> None:
         self.function = function
-        self.per_row = RECURRENCES[name]
-        self._kernel = function if isinstance(function, TreeKernel) else None
-        self.replay = self._replay if self._kernel else mx.compile(self._replay)
+        self.per_row = per_row
+        self.replay: Callable[[Rows, dict[str, Any]], mx.array] = self._replay
         self._parameters = list(inspect.signature(function).parameters)
-        # The delta rule's closed form and Mamba-2's scan round differently from single steps, so a batch-invariant
-        # back end verifies with neither.
-        is_delta_rule = name == "gated_delta_update"
-        self._closed_form = delta_tree.in_closed_form(function) if is_delta_rule and not batch_invariant else None
-        self._steps_chains = batch_invariant and not is_delta_rule
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not context.is_verifying():
@@ -64,13 +64,9 @@ class Recurrence:
             record.current.calls.append(_Call(self, arguments, state))
         return output, state
 
+    @abstractmethod
     def _verify(self, tree: Tree | None, arguments: dict[str, Any]) -> Any:
-        rows = arguments[self.per_row[0]].shape[1]
-        if self._kernel and rows > 1:
-            # The new state stays lazy, so it is computed only if every row is kept. A replay takes its place otherwise.
-            parents = tree.parents if tree else range(-1, rows - 1)
-            return self._kernel.outputs(parents, arguments), self.function(**arguments)[1]
-        return self._on_tree(tree, arguments) if tree else self._on_chain(arguments)
+        """For a tree, the state that this returns only fills the slot until `commit` replays the accepted path."""
 
     def _only(self, rows: slice | mx.array, arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments | {name: arguments[name][:, rows] for name in self.per_row}
@@ -79,13 +75,45 @@ class Recurrence:
         return self._on_chain(self._only(slice(rows) if isinstance(rows, int) else rows, arguments))[1]
 
     def _on_chain(self, arguments: dict[str, Any]) -> Any:
+        return self.function(**arguments)
+
+
+class _KernelRecurrence(Recurrence):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel, kernel.per_row)
+        self._kernel = kernel
+
+    def _verify(self, tree: Tree | None, arguments: dict[str, Any]) -> Any:
+        output, state = self._on_chain(arguments)
+        rows = output.shape[1]
+        if rows > 1:
+            # The new state then stays lazy. It is computed only if all rows are kept, and a replay replaces it if not.
+            output = self._kernel.outputs(tree.parents if tree else range(-1, rows - 1), arguments)
+        return output, state
+
+
+class _StockRecurrence(Recurrence):
+    """One of mlx-lm's recurrences, which know only chains."""
+
+    def __init__(self, name: str, batch_invariant: bool, function: Callable[..., Any]) -> None:
+        super().__init__(function, RECURRENCES[name])
+        self.replay = mx.compile(self._replay)
+        # The delta rule's closed form and Mamba-2's scan round differently from single steps, so a batch-invariant
+        # back end verifies with neither.
+        is_delta_rule = name == "gated_delta_update"
+        self._closed_form = delta_tree.in_closed_form(function) if is_delta_rule and not batch_invariant else None
+        self._steps_chains = batch_invariant and not is_delta_rule
+
+    def _verify(self, tree: Tree | None, arguments: dict[str, Any]) -> Any:
+        return self._on_tree(tree, arguments) if tree else self._on_chain(arguments)
+
+    def _on_chain(self, arguments: dict[str, Any]) -> Any:
         if self._steps_chains:
             rows = arguments[self.per_row[0]].shape[1]
             return self._stepped(range(-1, rows - 1), arguments)
         return self.function(**arguments)
 
     def _on_tree(self, tree: Tree, arguments: dict[str, Any]) -> Any:
-        """The state that this returns only fills the slot until `commit` replays the accepted path."""
         if self._closed_form and delta_tree.has_scalar_gates(arguments):
             return self._closed_form(**arguments)
         return self._stepped(tree.parents, arguments)
@@ -195,10 +223,16 @@ def record(network: nn.Module, batch_invariant: bool) -> None:
     for module in modules(network):
         if isinstance(module, nn.Conv1d):
             wrap(module, _convolve)
+        kernels = {name: x for name, x in vars(module).items() if callable(x) and isinstance(x, Kernel)}
+        for name, kernel in kernels.items():  # A back end's fused layer holds its recurrences as attributes.
+            setattr(module, name, _KernelRecurrence(kernel))
 
 
-# Models share these, and so share the compiled replays.
-_recurrence = cache(Recurrence)
+@cache  # Models share these, and so share the compiled replays.
+def _recurrence(name: str, batch_invariant: bool, function: Callable[..., Any]) -> Recurrence:
+    if isinstance(function, Kernel):
+        return _KernelRecurrence(function)
+    return _StockRecurrence(name, batch_invariant, function)
 
 
 class RecurrentCache(StateCache, ArraysCache):

@@ -14,7 +14,7 @@ from ..._errors import log
 from ..._machine import cores
 from ..._views import slots
 from ..base import CPU_PREFILL_STEP, Backend, FusedHost, PrefillShape
-from . import build, fused, recurrent
+from . import build, fused, qwen, recurrent
 from .fast import Fast
 from .gradients import Gradients
 from .layers import QUANTIZED, pack, packable
@@ -58,6 +58,10 @@ class CPUBackend(Backend):
             raise build.BuildError("nanobind does not match MLX; reinstall mlxspec") from mismatch
         if not error < 0.5:
             raise build.BuildError("they disagree with MLX's own matmul; please report this with your CPU model")
+
+    def bind(self, network: nn.Module) -> None:
+        qwen.install(self.native, network)
+        super().bind(network)
 
     def _kernels_by_name(self) -> dict[str, tuple[Any, Any]]:
         """For each global name that has a kernel, its usual meaning and ours."""

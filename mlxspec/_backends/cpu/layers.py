@@ -1,8 +1,9 @@
 """Linear, embedding and expert layers on weights repacked for the matmul kernel (layout: csrc/matmul.h)."""
 
+import math
 from functools import cache, partial
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -12,6 +13,15 @@ DENSE = (nn.Linear, nn.Embedding, SwitchLinear)
 QUANTIZED = (nn.QuantizedLinear, nn.QuantizedEmbedding, QuantizedSwitchLinear)
 REALS = (mx.float32, mx.float16, mx.bfloat16)  # in the order of the kernels' `Real`
 MAX_GROUP = 64
+
+
+class Form(NamedTuple):
+    """What the kernels' `Layout` takes besides a matrix's height."""
+
+    width: int
+    bits: int  # It is 0 for unquantized weights.
+    group: int
+    real: int  # This is an index into REALS.
 
 
 def packable(layer: nn.Module) -> bool:
@@ -30,8 +40,8 @@ def _unpack(native: ModuleType, panels: mx.array, layout: Any, rows: int) -> mx.
     return matrix
 
 
-def _interleaved(native: ModuleType, layer: nn.Module) -> tuple[mx.array, tuple[int, int, int, int]]:
-    """Return a layer's panels, and what their `Layout` takes besides the height. Each expert starts a new panel."""
+def _interleaved(native: ModuleType, layer: nn.Module) -> tuple[mx.array, Form]:
+    """Return a layer's panels and their form. Each expert starts a new panel."""
     *stacked, rows, width = layer.weight.shape
     if type(layer) in QUANTIZED:
         bits = layer.bits
@@ -47,23 +57,22 @@ def _interleaved(native: ModuleType, layer: nn.Module) -> tuple[mx.array, tuple[
         records = layer.weight.view(mx.uint32)
     if stacked and rows % native.PANEL:
         records = mx.pad(records, [(0, 0), (0, -rows % native.PANEL), (0, 0)])
-    return native.interleave(records.flatten(0, -2)), (width, bits, group, REALS.index(real))
+    return native.interleave(records.flatten(0, -2)), Form(width, bits, group, REALS.index(real))
 
 
 class Packed(nn.Module):
     """A weight matrix as interleaved records."""
 
-    def __init__(self, native: ModuleType, layer: nn.Module) -> None:
+    def __init__(self, native: ModuleType, panels: mx.array, rows: int, form: Form) -> None:
         super().__init__()
-        rows = layer.weight.shape[0]
-        self.panels, form = _interleaved(native, layer)
+        self.panels = panels
         self.layout = native.Layout(rows, *form)
         self.height = rows
+        self.bits = form.bits
         self.matmul = native.matmul
         self.lookup = native.lookup
         self.unpacked = cache(partial(_unpack, native, self.panels, self.layout, rows))
-        if "bias" in layer:
-            self.bias = layer.bias.astype(mx.float32)
+        self.first_rows = partial(_first_rows, native, panels, form)
 
     def __getattr__(self, name: str) -> Any:
         # A few families read the matrix itself.
@@ -88,21 +97,30 @@ class PackedEmbedding(Packed):
 class PackedSwitchLinear(nn.Module):
     """One matrix for each expert, as interleaved records."""
 
-    def __init__(self, native: ModuleType, layer: nn.Module) -> None:
+    def __init__(self, native: ModuleType, panels: mx.array, rows: int, form: Form) -> None:
         super().__init__()
-        self.panels, form = _interleaved(native, layer)
-        self.layout = native.Layout(layer.output_dims, *form)
+        self.panels = panels
+        self.layout = native.Layout(rows, *form)
         self.matmul = native.expert_matmul
-        if "bias" in layer:
-            self.bias = layer.bias.astype(mx.float32)
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
         y = self.matmul(x, indices, self["panels"], self.layout)
         return y + self["bias"][indices][..., None, :] if "bias" in self else y
 
 
+def _first_rows(native: ModuleType, panels: mx.array, form: Form, rows: int) -> PackedLinear:
+    """Return a view of a matrix's first rows, which takes no memory."""
+    return PackedLinear(native, panels[: math.ceil(rows / native.PANEL)], rows, form)
+
+
 def pack(native: ModuleType, layer: nn.Module) -> nn.Module:
-    if isinstance(layer, SwitchLinear | QuantizedSwitchLinear):
-        return PackedSwitchLinear(native, layer)
-    embeds = isinstance(layer, nn.Embedding | nn.QuantizedEmbedding)
-    return (PackedEmbedding if embeds else PackedLinear)(native, layer)
+    kind: type[Packed | PackedSwitchLinear] = PackedLinear
+    if isinstance(layer, nn.Embedding | nn.QuantizedEmbedding):
+        kind = PackedEmbedding
+    elif isinstance(layer, SwitchLinear | QuantizedSwitchLinear):
+        kind = PackedSwitchLinear
+    panels, form = _interleaved(native, layer)
+    packed = kind(native, panels, layer.weight.shape[-2], form)
+    if "bias" in layer:
+        packed.bias = layer.bias.astype(mx.float32)
+    return packed

@@ -13,6 +13,8 @@ from mlx_lm.models.gated_delta import gated_delta_update
 class DeltaRule:
     """mlx-lm's `gated_delta_update` as one kernel, gates included."""
 
+    per_row = ("q", "k", "v", "a", "b")
+
     def __init__(self, native: ModuleType) -> None:
         self._native = native
 
@@ -74,7 +76,7 @@ def conv1d(
     groups: int = 1,
 ) -> mx.array:
     if (stride, padding, dilation) == (1, 0, 1) and groups == x.shape[-1] == weight.shape[0]:
-        return native.convolve(x, weight)
+        return native.convolve(x, weight.squeeze(-1).T)
     return mx.conv1d(x, weight, stride, padding, dilation, groups)
 
 

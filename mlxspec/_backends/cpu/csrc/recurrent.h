@@ -9,7 +9,8 @@
 
 namespace mlxspec {
 
-INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+inline Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+inline Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
 
 // ln(1 + e^x). The quotient undoes the rounding of the sum, which would swamp a small result.
 INLINE Floats softplus(Floats x) {
@@ -17,38 +18,38 @@ INLINE Floats softplus(Floats x) {
   return larger(x, Floats{}) + (sum == 1.0f ? small : log(sum) * small / (sum - 1.0f));
 }
 
-// y = f(x), for a function f of vectors.
-template <class F>
-void elementwise(const float* x, int64_t size, float* y, F f) {
+// y = f(x). `y` may be `x`.
+inline void map_floats(const float* x, int64_t size, float* y, Floats (*f)(Floats)) {
   parallel(ceil_div(size, LANES), FLOATS_PER_TASK / LANES, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin * LANES; i < end * LANES; i += LANES)
       store_some(y + i, f(load_some(x + i, size - i)), size - i);
   });
 }
 
-// Each channel is convolved alone. x is [batch, rows + taps - 1, channels], and the weight is [channels, taps].
-inline void convolve(const float* x, const float* weight, int64_t batch, int64_t rows, int64_t channels, int64_t taps,
+// Gives each row the length `length`, as the delta rule's queries and keys need. The width is a multiple of LANES.
+inline void l2_normalize(const float* x, int64_t rows, int64_t width, float length, float* y) {
+  for (int64_t at = 0; at < rows * width; at += width) {
+    Floats squares{};
+    for (int64_t i = at; i < at + width; i += LANES) squares = fma(load<Floats>(x + i), load<Floats>(x + i), squares);
+    const float scale = length / std::sqrt(sum(squares) + 1e-6f);
+    for (int64_t i = at; i < at + width; i += LANES) store(y + i, load<Floats>(x + i) * scale);
+  }
+}
+
+// Each channel is convolved alone. `windows` has `taps` input rows for each row of y. The weight is [taps, channels].
+inline void convolve(std::span<const float* const> windows, const float* weight, int64_t channels, int64_t taps,
                      float* y) {
-  constexpr int64_t STRIP = 256;  // A task has this many channels.
-  parallel(ceil_div(channels, STRIP), ceil_div(FLOATS_PER_TASK, STRIP * taps * batch * rows),
-           [&](int64_t begin, int64_t end) {
-             std::vector<float> by_tap(taps * STRIP);
-             for (int64_t first = begin * STRIP; first < end * STRIP; first += STRIP) {
-               const int64_t width = std::min(STRIP, channels - first);
-               for (int64_t tap = 0; tap < taps; tap++)
-                 for (int64_t c = 0; c < width; c++) by_tap[tap * STRIP + c] = weight[(first + c) * taps + tap];
-               for (int64_t row = 0; row < batch * rows; row++) {
-                 const float* window = x + (row + row / rows * (taps - 1)) * channels + first;
-                 for (int64_t c = 0; c < width; c += LANES) {
-                   Floats total{};
-                   for (int64_t tap = 0; tap < taps; tap++)
-                     total = fma(load_some(window + tap * channels + c, width - c),
-                                 load<Floats>(&by_tap[tap * STRIP + c]), total);
-                   store_some(y + row * channels + first + c, total, width - c);
-                 }
-               }
-             }
-           });
+  parallel(windows.size() / taps, ceil_div(FLOATS_PER_TASK, channels), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; row++)
+      for (int64_t c = 0; c < channels; c += LANES) {
+        const int64_t left = channels - c;
+        Floats total{};
+        for (int64_t tap = 0; tap < taps; tap++)
+          total =
+              fma(load_some(windows[row * taps + tap] + c, left), load_some(weight + tap * channels + c, left), total);
+        store_some(y + row * channels + c, total, left);
+      }
+  });
 }
 
 // What makes a row's two gates: the decay of the state, and the strength of the write.
