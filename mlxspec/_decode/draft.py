@@ -106,7 +106,7 @@ class Drafter(ABC):
 
     @classmethod
     def propose_batch(cls, drafters: list[Self], budgets: list[Budget], samplers: list[Sampler]) -> list[Draft]:
-        """Draft for several sequences. A drafter with weights can override this to read them once for all."""
+        """Draft for several sequences. A drafter with weights overrides this, to read them once for all."""
         work = zip(drafters, budgets, samplers, strict=True)
         return [drafter.propose(budget, sampler) for drafter, budget, sampler in work]
 
