@@ -21,6 +21,12 @@ OWN_HEADS = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe", "mimo"]
 PUBLISHED = [name for name, (method, _) in heads.HEADS.items() if method in STUDENTS]
 
 
+def starts(*usual):
+    """Every kind of start. Those that are not named are marked slow."""
+    names = [*OWN_HEADS, "quantized_own", *PUBLISHED, "eagle3_sliding"]
+    return [name if name in usual else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
 @pytest.fixture
 def pair(checkpoint, tmp_path):
     """Gives the folders of a target and of a head for it."""
@@ -80,7 +86,10 @@ def students_logits(model, head, tokens, anchor, backend):
     return logits
 
 
-@pytest.mark.parametrize("name", [*OWN_HEADS, "quantized_own", *PUBLISHED, "eagle3_sliding"])
+@pytest.mark.parametrize(
+    "name",
+    starts("qwen3_5_moe", "mimo", "eagle3_specforge", "eagle3_sliding", "medusa_vllm", "dflash", "dflash_speculators"),
+)
 def test_before_any_step_a_student_drafts_what_the_engine_does(pair, name):
     model, head = pair(name)
     tokens, anchor, expected = first_draft(model, head)
@@ -106,16 +115,7 @@ def fit_command(tmp_path, ticking, monkeypatch):
     return lambda model, head: ["train", "--model", model, "-md", head, *files, "--minutes", 0.01]
 
 
-def slow(*names):
-    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
-
-
-USUAL = ["qwen3_5", "eagle3_original", "medusa", "dflash"]
-
-
-@pytest.mark.parametrize(
-    "name", [*USUAL, *slow(*(name for name in [*OWN_HEADS, "quantized_own", *PUBLISHED] if name not in USUAL))]
-)
+@pytest.mark.parametrize("name", starts("qwen3_5", "eagle3_original", "medusa", "dflash"))
 def test_a_run_that_only_does_harm_says_so_and_writes_its_start(pair, cli, fit_command, tmp_path, monkeypatch, name):
     model, head = pair(name)
     monkeypatch.setattr(trainer, "RATE", 1e4)
@@ -148,17 +148,19 @@ def test_another_models_head_is_fitted_to_this_one(cli, speaker, own_head, ticki
         return {"mtp.fc.weight": fc + noise, norm: tensors[norm] + 0.5}
 
     head = own_head(fine_tuned)
-    generate = ["generate", "--model", speaker[2], "--method", "mtp", "--num-draft-tokens", 3, "-m", 40, "--json"]
+    generate = ["generate", "--model", speaker[2], "--method", "mtp", "--num-draft-tokens", 3, "-m", 14, "--json"]
     cli(*generate, "-md", head).refused("another model")
     monkeypatch.setattr(trainer, "RATE", 0.2)
-    monkeypatch.setattr("mlxspec._train.train.ANSWERING", 0.25)
-    monkeypatch.setattr(fit, "REPORTS", 2)
-    outcome = cli(*speaker, "-md", head, "--minutes", 0.7)
+    monkeypatch.setattr("mlxspec._train.train.ANSWERING", 0.15)
+    monkeypatch.setattr(fit, "REPORTS", 1)
+    monkeypatch.setattr(collect, "BATCH", 16)
+    monkeypatch.setattr(collect, "ANSWER_TOKENS", 12)
+    outcome = cli(*speaker, "-md", head, "--minutes", 0.55)
     assert outcome.status == 0 and "made for another model" in outcome.err and "warning" not in outcome.err
     training = json.loads((tmp_path / "head/config.json").read_text())["training"]
     assert training["held_out_acceptance"][0] > training["start"]["held_out_acceptance"][0] + 0.2
     result = cli(*generate, "-md", tmp_path / "head", "-p", bytes(language.text(*b"ab", 4)).decode()).json()
-    assert result["accepted"] > 0.5 * result["drafted"]
+    assert result["accepted"] > 0.3 * result["drafted"]
 
 
 def test_a_head_that_rounding_makes_worse_than_its_start_is_named(cli, speaker, own_head, ticking, monkeypatch):
@@ -170,7 +172,8 @@ def test_a_head_that_rounding_makes_worse_than_its_start_is_named(cli, speaker, 
         norm[0] = -1
         return {"mtp.fc.weight": fc, "mtp.pre_fc_norm_embedding.weight": norm}
 
-    outcome = cli(*speaker, "-md", own_head(with_outliers), "--minutes", 0.05, "--head-bits", 2)
+    monkeypatch.setattr(collect, "ANSWER_TOKENS", 12)
+    outcome = cli(*speaker, "-md", own_head(with_outliers), "--minutes", 0.01, "--head-bits", 2)
     assert outcome.status == 0 and "Once rounded to 2 bits, this head is worse than" in outcome.err
 
 

@@ -90,13 +90,17 @@ class Data:
         examples = answers.load(file)
         return examples[1:] if file in self._held_out_files else examples
 
+    def epoch(self, seed: int, number: int) -> Iterator[Batch]:
+        """Yields every training answer once, in shuffled batches."""
+        rng = random.Random(f"{seed} {number}")
+        files = rng.sample(self.files, len(self.files))
+        for start in range(0, len(files), FILES_AT_ONCE):
+            chosen = files[start : start + FILES_AT_ONCE]
+            examples = [example for file in chosen for example in self._training_examples(file)]
+            groups = _by_length(rng.sample(examples, len(examples)))
+            yield from map(pad, rng.sample(groups, len(groups)))
+
     def batches(self, seed: int) -> Iterator[Batch]:
-        """Yields shuffled training batches without end."""
-        for epoch in count():
-            rng = random.Random(f"{seed} {epoch}")
-            files = rng.sample(self.files, len(self.files))
-            for start in range(0, len(files), FILES_AT_ONCE):
-                chosen = files[start : start + FILES_AT_ONCE]
-                examples = [example for file in chosen for example in self._training_examples(file)]
-                groups = _by_length(rng.sample(examples, len(examples)))
-                yield from map(pad, rng.sample(groups, len(groups)))
+        """Yields training batches without end."""
+        for number in count():
+            yield from self.epoch(seed, number)

@@ -3,7 +3,9 @@
 import mlx.core as mx
 import numpy as np
 
-RIDGE = 0.01
+# The ridge grows with the rows, and with the inputs, since few rows determine many weights badly.
+RIDGE_PER_ROW = 0.01
+RIDGE_PER_INPUT = 0.2
 
 
 class LeastSquares:
@@ -21,7 +23,8 @@ class LeastSquares:
 
     def solve(self) -> np.ndarray:
         size = len(self.gram)
-        return np.linalg.solve(self.gram + (RIDGE * self.rows + size) * np.eye(size), self.cross).T
+        ridge = RIDGE_PER_ROW * self.rows + RIDGE_PER_INPUT * size
+        return np.linalg.solve(self.gram + ridge * np.eye(size), self.cross).T
 
     def rms(self, weight: np.ndarray) -> float:
         """Returns the root mean square of `weight`'s outputs, or 1 if there are none to measure."""

@@ -1,7 +1,7 @@
 """One step of learning, and a head's acceptance on held-out answers."""
 
+from collections.abc import Iterator
 from functools import cached_property
-from itertools import islice
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -27,7 +27,7 @@ COPY_WEIGHT = 0.4  # This weighs the attention loss that teaches the head to cop
 # The softmax is sampled. It covers the batch's own tokens, the most frequent ones, and some others at random.
 FREQUENT_TOKENS = 3072
 SAMPLED_TOKENS = 512
-INITIAL_FIT_BATCHES = 48
+INITIAL_FIT_TOKENS = 100_000
 
 
 class Prediction(NamedTuple):
@@ -55,8 +55,16 @@ class Trainer:
         self.steps = 0
 
     def initialize(self) -> None:
-        batches = islice(self.data.batches(0), min(INITIAL_FIT_BATCHES, 3 * len(self.data.files)))
-        self.student.initialize((batch for batch in batches if batch.scored(1).any()), self.rms)
+        def batches() -> Iterator[Batch]:
+            tokens = 0
+            for batch in self.data.epoch(0, 0):
+                if count := int(batch.scored(1).sum()):
+                    yield batch
+                tokens += count
+                if tokens >= INITIAL_FIT_TOKENS:
+                    return
+
+        self.student.initialize(batches(), self.rms)
 
     def _predictions(self, batch: Batch, depth: int, step: int) -> list[Prediction]:
         states, positions = self.student.states(batch, depth, step)
