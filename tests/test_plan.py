@@ -196,6 +196,12 @@ def test_with_no_model_it_says_what_is_worth_running(cli):
     assert {name: rows[name]["download_gb"] for name in published} == pytest.approx(published, rel=0.03)
 
 
+@pytest.mark.parametrize("bits", [5, 8, 16])
+def test_a_width_in_a_short_name_is_the_one_planned(bits):
+    report = planned(f"qwen3-8b-{bits}bit")
+    assert list(by_bits(report)) == [bits] and report["run"] == f"mlxspec run qwen3-8b-{bits}bit"
+
+
 def test_a_small_mac_is_offered_a_small_model(cli, monkeypatch):
     monkeypatch.setattr(catalogue, "suggested", lambda: ["qwen3.8-27b", "qwen3.5-4b", "smollm2-360m"])
     out = cli("plan", "--chip", "M1", "--memory", 8).out

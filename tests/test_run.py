@@ -84,7 +84,7 @@ def test_from_nothing_to_a_drafted_reply_and_then_with_no_network(hub, cli, conv
     assert hub.requests == 0 and "ownload" not in again.err
 
 
-@pytest.mark.parametrize("answer", ["n\n", "\n", ""])
+@pytest.mark.parametrize("answer", ["n\n", pytest.param("\n", marks=pytest.mark.slow), ""])
 def test_no_weights_are_fetched_without_a_yes(hub, cli, typing, answer):
     typing(answer)
     outcome = cli("run", "qwen3.6-27b")
@@ -145,11 +145,12 @@ def test_a_model_and_its_draft_model_are_quantized_where_no_conversion_is_publis
     assert outcome.json()["tokens"] == greedy_reply(cli, checkpoint("llama", bits=4))
     hub.requests = 0
     assert cli("run", "smollm2-1.7b-8bit", *REPLY).json()["tokens"] == greedy_reply(cli, checkpoint("llama", bits=8))
-    listed = [(model["short_name"], model["bits"], model["store"]) for model in cli("list", "--json").json()["models"]]
-    assert {("smollm2-1.7b", 8, "mlxspec"), ("smollm2-135m", 4, "mlxspec")} < set(listed) and len(listed) == 5
+    listed = {model["name"]: model["drafter"]["id"] for model in cli("list", "--json").json()["models"]}
+    assert listed["smollm2-1.7b-8bit"] == listed["HuggingFaceTB/SmolLM2-1.7B-Instruct"] == "smollm2-135m-4bit"
     assert hub.requests == 0
 
 
+@pytest.mark.slow
 def test_a_conversion_that_has_left_the_hub_gives_way_to_the_original(hub, cli):
     del hub.repos[CONVERSION]
     outcome = cli("run", "qwen3.6-27b", *REPLY, "--yes")
@@ -169,7 +170,7 @@ def test_a_published_head_is_fetched_without_the_rest_of_its_repository(hub, cli
     assert [each["name"] for each in listed["heads"]] == [head]
 
 
-@pytest.mark.parametrize("fault", ["is gone", "is another model's"])
+@pytest.mark.parametrize("fault", [pytest.param("is gone", marks=pytest.mark.slow), "is another model's"])
 def test_a_head_that_cannot_be_had_does_not_block_its_model(hub, cli, checkpoint, fault):
     hub.repos[ORIGINAL] = checkpoint("qwen3_5", seed=1)
     if fault == "is gone":
@@ -193,6 +194,17 @@ def test_short_names_work_wherever_a_model_is_named(hub, cli, conversion, tmp_pa
     assert cli("convert", "--hf-path", "qwen3.6-27b", "--mlx-path", tmp_path / "qwen3.6-27b").status == 0
     monkeypatch.chdir(tmp_path)
     assert catalogue.by_short_name("qwen3.6-27b") is None  # The folder takes precedence.
+
+
+def test_check_and_train_take_short_names(hub, cli, checkpoint, tmp_path, monkeypatch):
+    def loaded(*arguments, **settings):
+        raise mlxspec.MlxspecError(f"It loads {arguments[0].folder.name if arguments else settings['model']}.")
+
+    hub.repos["HuggingFaceTB/SmolLM2-360M-Instruct"] = checkpoint("llama")
+    monkeypatch.setattr("mlxspec._train.train.load_core", loaded)
+    monkeypatch.setattr("mlxspec._check.pairing.load_core", loaded)
+    cli("train", "--model", "smollm2-360m", "-o", tmp_path / "head").refused("It loads SmolLM2-360M-Instruct-4bit.")
+    cli("check", "--model", "smollm2-360m").refused("models/SmolLM2-360M-Instruct-4bit.")
 
 
 @pytest.fixture
@@ -236,7 +248,7 @@ def test_the_27b_gets_the_width_and_the_drafter_that_fit(hub, cli, on_a_mac, not
     assert summary(22e9) == "mlx-community/Qwen3.8-27B-4bit at 4 bits, drafting with z-lab/Qwen3.8-27B-DFlash2"
     assert summary(18.6e9) == "mlx-community/Qwen3.8-27B-4bit at 4 bits, drafting with its MTP head"
     assert summary(16e9) == "Qwen/Qwen3.8-27B at 3 bits, drafting with its MTP head"
-    assert "needs 17.67 GB" in notices.text and "qwen3.8-27b-4bit runs it anyway" in notices.text
+    assert "needs 17.67 GB" in notices.text and "anyway, name qwen3.8-27b-4bit" in notices.text
     on_a_mac("M4", 11e9)
     cli("run", "qwen3.8-27b", "--yes").refused("does not fit", "mlxspec plan")
 

@@ -69,8 +69,8 @@ def add_head(
     """Give a conversion its MTP head back, downloading only the head."""
     from .._checkpoint import catalogue
     from .._convert.add_head import add_head as run
-    from .._route.route import resolved
+    from .._route.route import model_alone
 
-    name = resolved({"model": model, "method": "none"})["model"]
+    name = model_alone(model)
     with terminal.progress_bar("Fetching the head", in_bytes=True) as progress:
         run(name, hf_path and catalogue.original(hf_path), head_bits, progress)

@@ -28,11 +28,12 @@ def _config(name: str) -> tuple[Config, Path | None]:
     return language_model.read_config(folder, name), folder
 
 
-def _quantizations(config: Config, name: str, machine: Machine) -> list[Quantization | None]:
+def _quantizations(config: Config, name: str, machine: Machine, asked: int | None) -> list[Quantization | None]:
     """The model's own quantization if it has one, and otherwise those that it could be converted to."""
     if stored := stored_quantization(config, name):
         return [stored]
-    return [None if bits == UNQUANTIZED else Quantization(GROUP_SIZE, bits) for bits in widths(machine)]
+    possible = [asked] if asked else widths(machine)
+    return [None if bits == UNQUANTIZED else Quantization(GROUP_SIZE, bits) for bits in possible]
 
 
 def _choose(candidates: list[Candidate], options: list[Option]) -> tuple[Candidate, Option]:
@@ -56,11 +57,10 @@ def describe(machine: Machine) -> dict[str, Any]:
     }
 
 
-def plan(name: str, machine: Machine, context: int | None, prefill_step: int) -> dict[str, Any]:
-    typed = name
-    short = catalogue.by_short_name(name)
-    if short:
-        name = catalogue.conversion(short.entry, short.bits or 0) or short.entry["id"]
+def plan(typed: str, machine: Machine, context: int | None, prefill_step: int) -> dict[str, Any]:
+    short = catalogue.by_short_name(typed)
+    published = catalogue.conversion(short.entry, short.bits) if short and short.bits else None
+    name = published or catalogue.original(typed)
     config, folder = _config(name)
     if format_of(config) or config.get("model_file"):
         raise MlxspecError(f"{name} is a draft head, or needs its own code. Give a target that mlx-lm knows.")
@@ -70,20 +70,15 @@ def plan(name: str, machine: Machine, context: int | None, prefill_step: int) ->
         raise MlxspecError(f"--context is {context:,}, and this model holds {model.context_length:,}. Use less.")
     context = context or min(DEFAULT_CONTEXT, model.context_length)
 
-    candidates = [Candidate(model, quantization, context) for quantization in _quantizations(config, name, machine)]
-    needs_converting = config.get("quantization") is None
-    preferred = (
-        [each for each in candidates if each.bits in preferred_widths(machine)] if needs_converting else candidates
-    )
-    if short and short.bits and needs_converting:
-        quantization = None if short.bits == UNQUANTIZED else Quantization(GROUP_SIZE, short.bits)
-        candidates = preferred = [Candidate(model, quantization, context)]
+    quantizations = _quantizations(config, name, machine, short.bits if short else None)
+    candidates = [Candidate(model, quantization, context) for quantization in quantizations]
+    preferred = [each for each in candidates if each.bits in preferred_widths(machine)] or candidates
     options = drafters.find(name, folder, config, preferred[0].weights.nbytes)
     chosen, drafter = _choose(preferred, options)
     fits = chosen.fits(drafter)
-    by_hand = _commands(
-        name, chosen.bits if needs_converting else UNQUANTIZED, drafter, machine.prefers_float16(config)
-    )
+    needs_converting = config.get("quantization") is None
+    bits = chosen.bits if needs_converting else UNQUANTIZED
+    by_hand = _commands(name, bits, drafter, machine.prefers_float16(config))
     options.sort(key=lambda option: option is not drafter)
     return {
         "version": VERSION,

@@ -9,6 +9,7 @@ from .._checkpoint.inventory import Copy
 from .._drafters.registry import format_of
 from .._errors import MlxspecError, silenced
 from .._plan import drafters
+from .._quantization import BITS
 
 VERSION = 1
 
@@ -32,6 +33,15 @@ def _runs_here(copy: Copy) -> bool:
     return True
 
 
+def _briefly(name: str) -> str:
+    """Our own conversions go by their short names, which are easier to read than their paths."""
+    entry = catalogue.by_name(name)
+    for bits in BITS:
+        if entry and Path(name) == inventory.converted_folder(entry["id"], bits):
+            return f"{catalogue.short_name(entry)}-{bits}bit"
+    return name
+
+
 def _command(*words: str) -> str:
     return shlex.join(["mlxspec", *words])
 
@@ -41,20 +51,20 @@ def _drafter(copy: Copy) -> dict[str, Any]:
     has_head = drafters.has_own_head(str(copy.folder), copy.folder, copy.config)
     options = drafters.at_hand_first(drafters.known(copy.name, copy.folder, copy.config, has_head))
     if not options:
-        return {"method": "mtp", "id": None, "command": _command("train", "--model", copy.name)}
+        return {"method": "mtp", "id": None, "command": _command("train", "--model", _briefly(copy.name))}
     option = options[0]
     command = None
     if option.needs_add_head and catalogue.origin(copy.name, copy.folder) in (None, copy.name):
         command = _command("add-head", "--model", copy.name, "--hf-path", "ORIGINAL")
     elif not option.is_at_hand:
-        command = _command("run", copy.name)
-    return {"method": option.method, "id": option.id, "command": command}
+        command = _command("run", _briefly(copy.name))
+    return {"method": option.method, "id": option.id and _briefly(option.id), "command": command}
 
 
 def _row(copy: Copy) -> dict[str, Any]:
     entry = catalogue.by_name(copy.name)
     return {
-        "name": copy.name,
+        "name": _briefly(copy.name),
         "short_name": catalogue.short_name(entry) if entry else None,
         "store": copy.store,
         "path": str(copy.folder),

@@ -118,7 +118,7 @@ def _target(name: str, machine: chips.Machine, settings: Settings) -> tuple[Sour
         if candidate is None or candidate.fits(LOOKUP):
             return source, candidate
         exact_name = f"{catalogue.short_name(short.entry)}-{candidate.bits}bit"
-        log.info(f"{_too_large(source, candidate)} The name {exact_name} runs it anyway.")
+        log.info(f"{_too_large(source, candidate)} To try it anyway, name {exact_name}.")
     raise MlxspecError(f"{name} does not fit this machine. `mlxspec plan` lists the models that do.")
 
 
@@ -140,11 +140,16 @@ def _drafting_with(option: Option, target: Source, settings: Settings) -> Drafti
     return _named_drafter(catalogue.short_name(entry) if entry else option.id, settings)
 
 
+def _has_room(option: Option, candidate: Candidate | None) -> bool:
+    is_loaded_anyway = option.id is None and option.is_at_hand  # This is the model's own head.
+    return is_loaded_anyway or candidate is None or candidate.fits(option)
+
+
 def _drafting(target: Source, candidate: Candidate | None, settings: Settings) -> Drafting:
     method = settings.get("method", "auto")
     given = settings.get("draft_model")
     if method in ("none", *LOOKUPS):
-        return Drafting(BY_LOOKUP.label, given)
+        return replace(BY_LOOKUP, draft_model=given)  # Loading warns if one is given.
     if given is not None:
         return _named_drafter(given, settings)
     options = drafters.at_hand_first(drafters.known(target.name, target.folder, target.config, target.has_head))
@@ -154,11 +159,10 @@ def _drafting(target: Source, candidate: Candidate | None, settings: Settings) -
         raise MlxspecError(
             f"No {method} drafter is known for {target.name}. Give --draft-model, or leave out --method."
         )
-    for option in options:
-        # The model's own head is loaded whenever it is there.
-        if candidate and not candidate.fits(option) and not (option.id is None and option.is_at_hand):
-            log.info(f"There is no room for the {option.method} drafter beside this model.")
-            continue
+    fitting = [option for option in options if _has_room(option, candidate)]
+    if options and options[0] not in fitting:
+        log.info(f"There is no room for the {options[0].method} drafter beside this model.")
+    for option in fitting:
         try:
             drafting = _drafting_with(option, target, settings)
         except MlxspecError as error:
@@ -189,3 +193,8 @@ def resolved(settings: Settings) -> Settings:
             step.take()
         return settings | {"draft_model": drafting.draft_model}
     return settings
+
+
+def model_alone(name: str) -> str:
+    """Returns the folder of a short name's weights, with no drafter fetched, and any other name as it is."""
+    return resolved({"model": name, "method": "none"})["model"]

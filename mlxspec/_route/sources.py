@@ -92,8 +92,11 @@ def model(name: str, with_code: bool = False) -> Source:
     if hub.is_local(name):
         return on_disk(name, hub.fetch(name))
     folder = hub.cached(name)
-    if folder and inventory.is_whole_model(folder) and not (with_code and not any(folder.glob("*.py"))):
-        return on_disk(name, folder)
+    if folder and inventory.is_whole_model(folder):
+        source = on_disk(name, folder)
+        code = source.config.get("model_file")
+        if not (with_code and code) or (folder / code).exists():
+            return source
     return _model_on_the_hub(name, with_code)
 
 
@@ -102,12 +105,12 @@ def _quantized(original: Source, entry: catalogue.Entry, bits: int) -> Source:
     folder = inventory.converted_folder(entry["id"], bits)
 
     def take() -> None:
-        log.info(f"Quantizing {entry['id']} to {bits} bits.")
+        log.info(f"Quantizing {entry['id']}.")
         # The original stays in the cache, so the notices of what a conversion leaves out do not apply.
         with _bar(folder.name) as progress, silenced():
             convert(str(original.folder), folder, quantization, None, None, False, progress)
 
-    step = Step(f"Quantize it to {bits} bits, into {folder}", 0, take)
+    step = Step(f"Quantize {entry['id']} to {bits} bits, into {folder}", 0, take)
     config = original.config | {"quantization": vars(quantization)}
     return replace(original, folder=folder, config=config, steps=(*original.steps, step))
 
@@ -136,7 +139,7 @@ def versions(short: catalogue.ShortName, widths: list[int]) -> Iterator[Source]:
         bits = inventory.bits_of(copy.config)
         if bits == short.bits or (short.bits is None and bits != UNQUANTIZED):
             seen.add(bits)
-            yield on_disk(copy.name, copy.folder)
+            yield on_disk(short.entry["id"] if copy.store == inventory.CONVERTED else copy.name, copy.folder)
     for bits in [short.bits] if short.bits else widths:
         if bits not in seen:
             yield _at_width(short.entry, bits, original)
@@ -161,9 +164,8 @@ def drafter(name: str, method: str, with_code: bool = False) -> Source:
 def lost_head(target: Source) -> Step:
     """Returns the step that gives a conversion back its MTP head."""
     origin = catalogue.origin(target.name, target.folder)
-    if origin in (None, hub.split(target.name)[0]):
+    if origin is None or origin == hub.split(target.name)[0]:
         raise MlxspecError(f"{target.name} has lost its MTP head. `mlxspec add-head --hf-path ORIGINAL` fetches it.")
-    assert origin is not None
     cached = hub.cached(origin)
     is_here = cached is not None and inventory.is_whole_model(cached)
 

@@ -24,6 +24,7 @@ from .._model.parts import final_norm
 from .._prompt_sets.entry import Entry
 from .._prompt_sets.read import read_entries
 from .._quantization import Quantization
+from .._route.route import model_alone
 from . import start
 from .collect import collect
 from .data import Data
@@ -57,13 +58,14 @@ def train(
     quantization = head_quantization(head_bits, None)
     require_absent(output)
     entries = read_entries(prompts_file) if prompts_file else None
-    found = start.find(draft_model, method, trust_remote_code) if draft_model else None
+    found = start.find(model_alone(draft_model), method, trust_remote_code) if draft_model else None
 
-    folder = fetch_target(name, trust_remote_code)
-    source = language_model.open_folder(folder, name, trust_remote_code, settings["adapter_path"])
+    weights = model_alone(name)
+    folder = fetch_target(weights, trust_remote_code)
+    source = language_model.open_folder(folder, weights, trust_remote_code, settings["adapter_path"])
     loaded = start.Start(*found, source) if found else None
     method = loaded.kind.name if loaded else method or "mtp"
-    if not loaded and method == "mtp" and mtp_files.find(folder, name, source.config):
+    if not loaded and method == "mtp" and mtp_files.find(folder, weights, source.config):
         log.info(f"This trains a new head. To start from the model's own MTP head, add --draft-model {name}")
     core = load_core(source, backend=settings["backend"], method="none")
     target = core.target
