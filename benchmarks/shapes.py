@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -36,6 +36,8 @@ from mlxspec._model.parts import weight_bytes
 SHAPES = {"27B": "Qwen/Qwen3.6-27B", "35B-A3B": "Qwen/Qwen3.6-35B-A3B"}
 DEPTH = 3
 WARM_UP_ROUNDS = 2
+# With a smaller embedding, a deep random network magnifies rounding so much that the probe may take it for a fault.
+EMBEDDING_SIZE = 8
 
 
 def build(shape: str, layers: int | None) -> tuple[nn.Module, dict[str, Any]]:
@@ -46,7 +48,8 @@ def build(shape: str, layers: int | None) -> tuple[nn.Module, dict[str, Any]]:
     kind, arguments = language_model.stock_classes(config)
     network = kind(arguments.from_dict(config))
     network.set_dtype(mx.bfloat16)
-    return quantize_model(network, config, group_size=64, bits=4)
+    with redirect_stdout(None):
+        return quantize_model(network, config, group_size=64, bits=4)
 
 
 def random_tensors(network: nn.Module, random: np.random.Generator) -> Iterator[dict[str, mx.array]]:
@@ -60,6 +63,8 @@ def random_tensors(network: nn.Module, random: np.random.Generator) -> Iterator[
             scales = np.full(module.scales.shape, (12 / width) ** 0.5 / levels, np.float32)
             if path.endswith("lm_head"):  # As in real text, the tokens are then the ones that a draft step scores.
                 scales[DEFAULT_SIZE:] /= 2
+            if path.endswith("embed_tokens"):
+                scales *= EMBEDDING_SIZE * width**0.5
             own["weight"] = mx.array(words.reshape(module.weight.shape))
             own["scales"] = mx.array(scales)
             own["biases"] = mx.array(scales * (1 - levels) / 2)

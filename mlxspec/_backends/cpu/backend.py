@@ -80,15 +80,22 @@ class CPUBackend(Backend):
         return super()._names() | {name: partial(_in_place_of, *pair) for name, pair in self._kernels.items()}
 
     def _convert(self, network: nn.Module) -> None:
-        """Repack each matrix and make everything else float32, one layer at a time to bound memory."""
+        """Repack each matrix and make everything else float32, one layer at a time to bound memory.
+
+        Repacking needs room for two more copies, so the largest matrices come first, while little else is in memory.
+        """
         slow: set[str] = set()
         # A layer may be used in two places. The emptied original stays here, so that its id is not reused.
         packed: dict[int, tuple[nn.Module, nn.Module]] = {}
-        for parent, key in slots(network):
+        last_bytes = 0
+        for parent, key in sorted(slots(network), key=lambda slot: -_matrix_bytes(slot[0][slot[1]])):
             layer = parent[key]
             if id(layer) in packed:
                 parent[key] = packed[id(layer)][1]
             elif packable(layer):
+                if _matrix_bytes(layer) != last_bytes:
+                    last_bytes = _matrix_bytes(layer)
+                    mx.clear_cache()  # The buffers that MLX kept are of no use for this size.
                 parent[key] = pack(self.native, layer)
                 mx.eval(parent[key])
                 layer.clear()  # This frees the source weights.
@@ -122,6 +129,10 @@ class CPUBackend(Backend):
 def _in_place_of(usual: Any, ours: Any, found: Any) -> Any:
     """A family may use the same name for something of its own."""
     return ours if found is usual else found
+
+
+def _matrix_bytes(layer: nn.Module) -> int:
+    return layer.weight.nbytes if packable(layer) else 0
 
 
 def _widen(module: nn.Module) -> None:
