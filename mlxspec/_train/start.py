@@ -39,7 +39,10 @@ def find(name: str, method: str | None, trust_remote_code: bool) -> tuple[HeadFo
     """Returns the head that `--draft-model` names. Of a whole model, that is its own MTP head."""
     found = find_drafter(catalogue.shipped(name), DraftConfig("mtp", trust_remote_code=trust_remote_code))
     if not isinstance(found, tuple):
-        raise MlxspecError(f"{name} is a language model with no MTP head, and only heads are trained. {INSTEAD}")
+        raise MlxspecError(
+            f"{name} is a language model with no MTP head, and only heads are trained. If a conversion dropped its "
+            f"head, `mlxspec add-head` fetches it. {INSTEAD}"
+        )
     kind, _ = found
     if kind.name not in STUDENTS:
         raise _untrainable(kind, name, NOT_TRAINED[kind.name])

@@ -65,8 +65,8 @@ def train(
     source = language_model.open_folder(folder, weights, trust_remote_code, settings["adapter_path"])
     loaded = start.Start(*found, source) if found else None
     method = loaded.kind.name if loaded else method or "mtp"
-    if not loaded and method == "mtp" and mtp_files.find(folder, weights, source.config):
-        log.info(f"This trains a new head. To start from the model's own MTP head, add --draft-model {name}")
+    if not loaded and method == "mtp" and mtp_files.declares_head(source.config):
+        log.info(f"This trains a new head. To start from the MTP head that came with the model, add -md {name}")
     core = load_core(source, backend=settings["backend"], method="none")
     target = core.target
     shape = TargetShape(target.output_rows(mx.array([0])).shape[1], len(target.network.layers), target.vocab_size)
@@ -111,17 +111,23 @@ def train(
 
     if 0 < kept_step < trainer.steps:
         report(f"The weights after step {kept_step} of {trainer.steps} did best on the held-out answers, and are kept.")
-    if not kept_step:
+    _warn_unless_improved(record, head_bits)
+    report(f"Wrote {output}, with {describe(acceptance)}. Use it with --draft-model {output}")
+
+
+def _warn_unless_improved(record: dict[str, Any], head_bits: int) -> None:
+    if not record["kept_step"]:
         log.warning(
             "Learning did not improve the head on the held-out answers, so it has the weights that it started with. "
             "More --minutes or more varied --prompts may help."
         )
-    if before and accepted_per_round(acceptance) < accepted_per_round(before):
-        log.warning(
-            f"Once rounded to {head_bits} bits, this head is worse than {draft_model}, which has {describe(before)}. "
-            "Keep using that one, or train again with more --minutes or --head-bits."
-        )
-    report(f"Wrote {output}, with {describe(acceptance)}. Use it with --draft-model {output}")
+    if "start" in record:
+        before = record["start"]["held_out_acceptance"]
+        if accepted_per_round(record["held_out_acceptance"]) < accepted_per_round(before):
+            log.warning(
+                f"Once rounded to {head_bits} bits, this head is worse than {record['start']['head']}, which has "
+                f"{describe(before)}. Keep using that one, or train again with more --minutes or --head-bits."
+            )
 
 
 def _digest(entries: list[Entry]) -> str:

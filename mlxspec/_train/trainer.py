@@ -1,8 +1,9 @@
 """One step of learning, and a head's acceptance on held-out answers."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -30,7 +31,8 @@ SAMPLED_TOKENS = 512
 INITIAL_FIT_TOKENS = 100_000
 
 
-class Prediction(NamedTuple):
+@dataclass(frozen=True)
+class Prediction:
     depth: int  # It counts from 0.
     states: mx.array  # These are the head's.
     index: np.ndarray  # These are the flat positions in the batch of the target's states that they stand for.

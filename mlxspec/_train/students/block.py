@@ -71,7 +71,8 @@ class BlockStudent(Student):
             hidden, tokens, following = batch.pairs(1)
             if not problem.rows:
                 # The context starts as the last layer's output. Its scale is the hidden norm's to remove.
-                assign(head.fc, "weight", ..., np.eye(*head.fc.weight.shape, head.fc.weight.shape[1] - width))
+                inputs = head.fc.weight.shape[1]
+                assign(head.fc, "weight", ..., np.eye(width, inputs, inputs - width))
                 spread = mx.fast.rms_norm(hidden[:, -2], None, 1e-6).square().mean(0).sqrt()
                 head.hidden_norm.weight = 1 / (spread + 1e-3)
             pair = [first.input_layernorm(self.embed(tokens)), head.hidden_norm(hidden[:, -2])]
@@ -122,7 +123,8 @@ class BlockStudent(Student):
         x = self.embed(blocks).flatten(0, 1)
         context = head.hidden_norm(head.fc(batch.hidden[:, :, :-1].flatten(-2)))
         for index, layer in enumerate(head.layers):
-            cache = Blocks(*layer.self_attn.keys_and_values(context, 0), positions + 1)
+            keys, values = layer.self_attn.keys_and_values(context, 0)
+            cache = Blocks(keys, values, starts=positions + 1)
             x = layer(x, cache.mask(config.block_size, config.window(index), config.block_is_causal(index)), cache)
         x = head.norm(x).reshape(*blocks.shape, -1)
         return [x[:, :, config.first_row + row] for row in range(depth)], positions
