@@ -3,12 +3,14 @@
 The engine's own loop and controller build the graphs, on the hollow device. A script stands in for the model's tokens.
 """
 
+import json
 import random
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -50,31 +52,7 @@ from mlxspec._views import view
 
 MODEL = "Qwen/Qwen3.8-27B"
 # These are the sizes of z-lab/Qwen3.8-27B-DFlash2.
-DFLASH2 = {
-    "dflash_config": {
-        "block_size": 8,
-        "conv_group_size": 16,
-        "conv_kernel_size": 2,
-        "mask_token_id": 248070,
-        "selector_rank": 256,
-        "selector_top_k": 16,
-        "target_layer_ids": [5, 19, 33, 47, 61],
-    },
-    "head_dim": 128,
-    "hidden_size": 5120,
-    "intermediate_size": 17408,
-    "is_causal": False,
-    "layer_types": ["sliding_attention"] * 5,
-    "num_attention_heads": 32,
-    "num_hidden_layers": 5,
-    "num_key_value_heads": 8,
-    "num_target_layers": 64,
-    "rms_norm_eps": 1e-6,
-    "rope_parameters": {"rope_theta": 10_000_000, "rope_type": "default"},
-    "sliding_window": 2048,
-    "use_sliding_window": True,
-    "vocab_size": 248320,
-}
+DFLASH2 = json.loads(Path(__file__).with_name("qwen-27b-dflash2.json").read_text())
 SAMPLING: dict[str, Any] = {"temp": 0.7, "top_k": 20, "top_p": 0.95}
 CONTEXT = 2000
 LONGEST_REPLY = 4000

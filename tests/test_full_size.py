@@ -12,7 +12,6 @@ import mlx_lm
 import pytest
 import tiny
 from support import linux_only
-from tiny import block_heads
 
 from mlxspec import MlxspecError
 from mlxspec._checkpoint import catalogue
@@ -40,7 +39,8 @@ def test_the_27b_head_has_its_published_size():
 
 
 def test_the_27bs_dflash2_head_has_its_published_size_and_reads_a_gigabyte_at_4_bits():
-    head = BlockHead(block_config.read("dflash2", block_heads.QWEN_27B_DFLASH2, [], "here"))
+    config = json.loads((Path(__file__).parents[1] / "benchmarks/qwen-27b-dflash2.json").read_text())
+    head = BlockHead(block_config.read("dflash2", config, [], "here"))
     head.set_dtype(mx.bfloat16)
     tensors = parameters(head)
     assert len(tensors) == 81

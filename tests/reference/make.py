@@ -89,6 +89,14 @@ def next_logits(target, tokens):
     return run_target(target, tokens).logits[0, -1].numpy()
 
 
+def greedy_text(target):
+    """PROMPT and the target's greedy continuation, LENGTH tokens in all."""
+    tokens = list(PROMPT)
+    while len(tokens) < LENGTH:
+        tokens.append(int(greedy(next_logits(target, tokens))))
+    return tokens
+
+
 def to_mlx(tensor):
     return mx.array(tensor.detach().numpy())
 
@@ -214,9 +222,7 @@ def drafters(name, target, folder):
 def reference(name, root):
     target_name = tiny.ASSISTANTS.get(name, name)
     target = load(target_name, tiny.write(target_name, root / "target"))
-    tokens = list(PROMPT)
-    while len(tokens) < LENGTH:
-        tokens.append(int(greedy(next_logits(target, tokens))))
+    tokens = greedy_text(target)
     assert tiny.config(target_name)["eos_token_id"] not in tokens, "end of text: choose another PROMPT"
 
     arrays = {"tokens": np.array(tokens, np.int32), "target_logits": next_logits(target, tokens)}
@@ -226,11 +232,15 @@ def reference(name, root):
     return arrays
 
 
-def main():
+def set_up_libraries():
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+def main():
+    set_up_libraries()
     for name in sys.argv[1:] or (*tiny.MTP, *tiny.ASSISTANTS, "gemma4_moe"):
         with tempfile.TemporaryDirectory() as root:
             arrays = reference(name, Path(root))

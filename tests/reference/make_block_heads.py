@@ -28,7 +28,6 @@ from unittest import mock
 import mlx.core as mx
 import numpy as np
 import torch
-import transformers
 from dflash import model_mlx as dflash
 from loguru import logger
 from mlx_dspark.load import load_drafter
@@ -39,7 +38,7 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
 import tiny  # noqa: E402
-from make import DEPTH, LENGTH, PROMPT, STARTS, greedy, load, next_logits, run_target, to_mlx  # noqa: E402
+from make import DEPTH, STARTS, greedy, greedy_text, load, run_target, set_up_libraries, to_mlx  # noqa: E402
 from tiny import block_heads  # noqa: E402
 from tiny.block_heads import VOCAB, WIDTH  # noqa: E402
 
@@ -196,9 +195,7 @@ def drafter(name, folder, target):
 
 def reference(name, root):
     target = load(block_heads.target(name), tiny.write(block_heads.target(name), root / "target"))
-    tokens = list(PROMPT)
-    while len(tokens) < LENGTH:
-        tokens.append(int(greedy(next_logits(target, tokens))))
+    tokens = greedy_text(target)
     draft = drafter(name, block_heads.write(name, root / "head"), target)
     positions = [draft(tokens[: start + 1]) for start in STARTS]
     arrays = {key: np.array([found[key] for found in positions], np.float32) for key in positions[0]}
@@ -207,11 +204,8 @@ def reference(name, root):
 
 
 def main():
-    torch.set_grad_enabled(False)
-    torch.set_num_threads(1)
+    set_up_libraries()
     logger.disable("speculators")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     for name in sys.argv[1:] or block_heads.NAMES:
         with tempfile.TemporaryDirectory() as root:
             arrays = reference(name, Path(root))

@@ -52,7 +52,7 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
 import tiny  # noqa: E402
-from make import DEPTH, LENGTH, PROMPT, STARTS, greedy, next_logits, record, run_target, to_mlx  # noqa: E402
+from make import DEPTH, STARTS, greedy, greedy_text, next_logits, record, run_target, set_up_libraries, to_mlx  # noqa: E402
 from tiny import heads  # noqa: E402
 
 
@@ -269,9 +269,7 @@ def reference(name, root):
     target = transformers.Qwen3ForCausalLM.from_pretrained(
         target_folder, dtype=torch.float32, attn_implementation="eager"
     ).eval()
-    tokens = list(PROMPT)
-    while len(tokens) < LENGTH:
-        tokens.append(int(greedy(next_logits(target, tokens))))
+    tokens = greedy_text(target)
     assert target.config.eos_token_id not in tokens, "end of text: choose another PROMPT"
 
     draft = drafter(name, heads.write(name, root / "drafter"), target, target_folder)
@@ -300,11 +298,8 @@ def write_torch_samples():
 
 
 def main():
-    torch.set_grad_enabled(False)
-    torch.set_num_threads(1)
+    set_up_libraries()
     logger.disable("speculators")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     if not sys.argv[1:]:
         write_torch_samples()
     for name in sys.argv[1:] or heads.HEADS:

@@ -224,32 +224,6 @@ TRAINED_DSPARK = DEEPSPEC | {
     "target_layer_ids": [0],
 }
 
-# The sizes of z-lab/Qwen3.8-27B-DFlash2.
-QWEN_27B_DFLASH2 = CONFIGS["dflash2"] | {
-    "dflash_config": {
-        "block_size": 8,
-        "conv_group_size": 16,
-        "conv_kernel_size": 2,
-        "mask_token_id": 248070,
-        "selector_rank": 256,
-        "selector_top_k": 16,
-        "target_layer_ids": [5, 19, 33, 47, 61],
-    },
-    "dtype": "bfloat16",
-    "head_dim": 128,
-    "hidden_size": 5120,
-    "intermediate_size": 17408,
-    "layer_types": [SLIDING] * 5,
-    "max_position_embeddings": 262144,
-    "num_attention_heads": 32,
-    "num_hidden_layers": 5,
-    "num_key_value_heads": 8,
-    "num_target_layers": 64,
-    "rope_parameters": {"rope_theta": 10000000, "rope_type": "default"},
-    "sliding_window": 2048,
-    "vocab_size": 248320,
-}
-
 
 def method(name):
     return name.partition("_")[0]
