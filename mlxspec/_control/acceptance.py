@@ -17,9 +17,9 @@ RELATED_WEIGHT = 60  # Related kinds count as this many trials of each in the lo
 SHIFT_WEIGHT = 35  # and the long run as this many of them all in a reply.
 
 
-def _hopeful_mean(hits: float, trials: float, prior: float) -> float:
+def _long_run_mean(hits: float, trials: float, prior: float, bonus: float = UCB_BONUS) -> float:
     mean = (hits + PRIOR_WEIGHT * prior) / (trials + PRIOR_WEIGHT)
-    return mean + UCB_BONUS * math.sqrt(max(mean * (1 - mean), 0) / (trials + PRIOR_WEIGHT))
+    return mean + bonus * math.sqrt(max(mean * (1 - mean), 0) / (trials + PRIOR_WEIGHT))
 
 
 class AcceptanceRates:
@@ -35,8 +35,10 @@ class AcceptanceRates:
         left = REPLY_DECAY ** (self.round - when)
         return hits * left, trials * left
 
-    def chance(self, kind: str, prior: float, least: float = 0.0) -> float:
-        usual = _hopeful_mean(*self.long_run.get(kind, (0.0, 0.0)), prior)
+    def chance(self, kind: str, prior: float, least: float = 0.0, bonus: float = UCB_BONUS) -> float:
+        """A kind that is counted whether or not it is tried needs no `bonus`."""
+        hits, trials = self.long_run.get(kind, (0.0, 0.0))
+        usual = _long_run_mean(hits, trials, prior, bonus)
         hits, trials = self._recent(kind)
         chance = (hits + LONG_RUN_WEIGHT * usual) / (trials + LONG_RUN_WEIGHT)
         return min(max(chance, least), 0.99)
@@ -47,7 +49,7 @@ class AcceptanceRates:
         Their trials together are the prior for each, and a reply that is easy or hard moves them all at once.
         """
         counts = [self.long_run.get(kind, (0.0, 0.0)) for kind in kinds]
-        together = _hopeful_mean(sum(hits for hits, _ in counts), sum(trials for _, trials in counts), prior)
+        together = _long_run_mean(sum(hits for hits, _ in counts), sum(trials for _, trials in counts), prior)
         usual = [(hits + RELATED_WEIGHT * together) / (trials + RELATED_WEIGHT) for hits, trials in counts]
         surplus = 0.0
         weight = float(SHIFT_WEIGHT)

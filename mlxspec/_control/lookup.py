@@ -18,7 +18,7 @@ EVEN_ODDS = {Source.SEQUENCE: 3.0, Source.REPLIES: 3.5, Source.PREDICTION: 1.5}
 RESUMED_LENGTH = 4  # Up to this length, a match that resumes a passage is counted apart from others.
 RESUMED_PRIOR = 1.5  # Its prior is that of a match that is this much longer.
 CONTESTED_PRIOR = 0.6  # Where other matches differ, the prior is multiplied by this.
-LEAST_REACH = 0.02  # A token that is less likely than this to be accepted is not priced.
+LEAST_REACH = 0.1  # A token that is less likely than this to be accepted is not priced.
 
 
 @cache
@@ -66,7 +66,7 @@ class LookupPlanner:
         chance = 1.0
         for level in range(len(found.tokens)):
             if level >= found.forced and (kind := self._kind(found, level)) != last_kind:
-                chance = self.acceptance.chance(*kind)
+                chance = self.acceptance.chance(*kind, bonus=0.0)
                 last_kind = kind
             reach *= chance
             if reach < LEAST_REACH:

@@ -20,11 +20,12 @@ from .._text.vocabulary import common_prefix_length
 from .text_index import BREAK, LONGEST, TextIndex, pack
 
 CAPACITY = 2**18  # When earlier replies have more tokens than this, the older half is forgotten.
-PASSAGE = 4  # After a match of this length, the reply is taken to be copying a passage.
+PASSAGE = 3  # After a match of this length, the reply is taken to be copying a passage.
 LONGEST_EDIT = 8  # A passage is given up after this many other tokens, unless it is the prediction's.
 LONGEST_DELETION = 24  # A passage is expected to resume within this many tokens of where the reply left it.
 RESUMING_BONUS = 3  # A match that resumes a passage counts as this much longer.
 CONTESTED = 0.8  # A token with less than this share of the votes is contested.
+WEAK_DEPTH = 3  # A match of one token is followed for only this many.
 LEAST_CHANCE = 0.1  # A tree has no path with a smaller share of the votes.
 
 
@@ -61,10 +62,8 @@ class Reader:
         self.position = position
         self.written = written
 
-    def follow(self, tokens: list[int]) -> None:
+    def _follow(self, tokens: list[int]) -> None:
         """Move on through the passage, as far as the sequence has copied it."""
-        if not self.position:
-            return
         text = self.index.tokens
         while self.written < len(tokens) and self.position < len(text) and text[self.position] == tokens[self.written]:
             self.position += 1
@@ -74,6 +73,8 @@ class Reader:
 
     def _resumptions(self, tokens: list[int], after: Sequence[int]) -> tuple[list[int], int]:
         """Return the positions at which the passage may go on, and the number of tokens since the reply left it."""
+        if self.position:
+            self._follow(tokens)
         if not self.position:
             return [], 0
         text = self.index.tokens
@@ -99,11 +100,14 @@ class Reader:
         lengths = {position: index.match_length(position, ending) for position in resumptions}
         if LONGEST not in lengths.values():
             lengths |= index.matches(ending, shortest)
-        if lengths and not after:
-            longest = max(lengths, key=lengths.__getitem__)
-            if lengths[longest] >= PASSAGE:
-                self.position = longest
-                self.written = len(tokens)
+        if not lengths:
+            return []
+        longest = max(lengths, key=lengths.__getitem__)
+        if lengths[longest] >= PASSAGE and not after:
+            self.position = longest
+            self.written = len(tokens)
+        if lengths[longest] == 1 and not resumptions:
+            depth = min(depth, WEAK_DEPTH)
         matches = []
         for position, length in lengths.items():
             following = index.tokens[position : position + depth].tolist()
@@ -169,9 +173,9 @@ class Lookup(Drafter):
         matches: list[Match] = []
         longest = 0
         for reader in self.readers:
-            reader.follow(tokens)
-            matches += reader.matches(tokens, after, ending, depth, longest // 2)
-            longest = max((match.length for match in matches), default=0)
+            for match in reader.matches(tokens, after, ending, depth, longest // 2):
+                matches.append(match)
+                longest = max(longest, match.length)
             if longest == LONGEST:
                 break
         return matches
@@ -183,14 +187,16 @@ class Lookup(Drafter):
         forks = []
         while len(matches) > 1:
             # The first and the last in order share a prefix that all of them share.
-            first = min(match.tokens for match in matches)
-            last = max(match.tokens for match in matches)
+            continuations = [match.tokens for match in matches]
+            first = min(continuations)
+            last = max(continuations)
             if first == last:
                 break
             level = common_prefix_length(first, last)
             groups = _by_token(matches, level)
-            matches = max(groups, key=_votes)
-            if _votes(matches) < CONTESTED * sum(map(_votes, groups)):
+            votes = list(map(_votes, groups))
+            matches = groups[votes.index(max(votes))]
+            if max(votes) < CONTESTED * sum(votes):
                 forks.append(level)
         best = max(matches, key=lambda match: match.votes)
         return Continuation(best.tokens, best.source, best.length, best.resumes, forks)

@@ -8,7 +8,7 @@ import numpy as np
 
 LONGEST = 32  # Matches are compared this many tokens back.
 KEYS = (12, 4, 2, 1)  # Endings of these lengths are hashed, so that a long match is found behind many short ones.
-LINKS = 6  # For each of those, this many of the latest occurrences are examined.
+LINKS = 4  # For each of those, this many of the latest occurrences are examined.
 BITS = 32  # A token takes this many.
 BREAK = 2**BITS - 1  # It stands before a text and between two, and is no token.
 LEAST_TABLE = 3**7
