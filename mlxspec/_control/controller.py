@@ -20,7 +20,7 @@ from .planner import DraftPlanner
 DEFAULT_CAP = 31  # The most tokens in a draft.
 # A stretch has one round, and one more for this many that have been timed since the machine last changed,
 STRETCH_GROWTH = 20
-LONGEST_STRETCH = 8  # up to this many.
+LONGEST_STRETCH = 12  # up to this many.
 # Prices are relative to a plain step, so one is timed now and then. It may lose this share of the time,
 PLAIN_STEP_SHARE = 0.003
 PLAIN_STEP_EVERY = (20, 128)  # but comes after no fewer rounds than the first of these, and no more than the second.

@@ -3,8 +3,9 @@
 The constants were tuned on the simulated machines in tests/simulated.py. None was measured on a Mac.
 """
 
-import bisect
+import math
 import operator
+import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,8 +18,8 @@ from .._decode.round import Plan, Round
 from .acceptance import AcceptanceRates
 from .calibration import Calibration
 from .choice import PLAIN, Choice, RoundCost
+from .confidence import Confidences
 
-CONFIDENCES = (0.0, 0.15, 0.3, 0.45, 0.6, 0.75, 0.9, 0.98)  # Acceptance is counted from each of these to the next.
 COUNTED_DEPTHS = 3  # Deeper tokens are counted together with those of this depth.
 FIRST_CHANCE = 0.75  # The prior for the first token of a drafter that has never been tried.
 LEAST_REACH = 0.05  # A chain is not priced beyond a token that is less likely than this to be accepted.
@@ -29,9 +30,6 @@ STEPWISE_TREES = {Budget(2, 5): 0.3, Budget(3, 7): 0.3, Budget(4, 11): 0.3, Budg
 ONE_PASS_TREES = {Budget(7, 7): 0.05, Budget(7, 15): 0.3}
 
 WATCHING_SAVES = 0.25  # Stopping a doubtful chain and extending a confident one saves this share of one token's cost.
-TELLING_SPREAD = 0.05  # That holds for confidences of this variance or more. Equal ones tell nothing.
-SPREAD_WEIGHT = 4  # The prior for their variance counts as this many of them.
-SPREAD_DECAY = 0.997  # Those that were read shrink by this factor each round.
 LEAST_WATCHING_PRICE = 0.015  # Reading a chain's confidences costs at least this much.
 HORIZON = 64  # A reply is expected to run on for at least this many tokens.
 PROBE_SHARE = 0.007  # Probes may take this share of all time.
@@ -67,11 +65,8 @@ class NeuralPlanner:
                 if tree.nodes <= cap:
                     self.trees[replace(tree, depth=min(tree.depth, method.max_depth))] = rescue
         self.depth_kinds = [f"{self.prefix} depth {depth}" for depth in range(1, COUNTED_DEPTHS + 1)]
-        # Each has the prior for its acceptance.
-        self.confidence_kinds = [(f"{self.prefix} confidence {floor}", 0.2 + 0.78 * floor) for floor in CONFIDENCES]
+        self.confidences = Confidences(acceptance, self.prefix)
         self.chances: list[float] = []  # By depth, as they were when chains were last priced.
-        self.moments = 0.0, 0.0, 0.0  # The number of confidences that were read, their sum, and that of their squares.
-        self.watched_at = 0  # The round in which the last of them were.
         self.losing = PLAIN  # The best draft, if plain steps beat it.
         self.planned_probe: Choice | None = None
         self.next_probe_is_free = False  # This follows a probe that was accepted against the odds.
@@ -122,15 +117,17 @@ class NeuralPlanner:
         if rate <= round_cost.pipelined_rate:
             self.losing = best
             return PLAIN
-        can_watch = round_cost.sequences == 1 and not best.plan.budget.nodes
-        if not can_watch or self._watching_saves(best, round_cost) <= max(each.watches, LEAST_WATCHING_PRICE):
+        if best.plan.budget.nodes or round_cost.sequences > 1:
+            return best
+        self.confidences.refresh(statistics.fmean(self.chances[: best.num_draft_tokens]))
+        if self._watching_saves(best, round_cost) <= max(each.watches, LEAST_WATCHING_PRICE):
             return best
         stop_rule = partial(self._stop_rule, round_cost.copy(), rate, self.chances)
         return best._replace(plan=Plan(self.method, Budget(len(self.chances), stop_rule=stop_rule)))
 
     def reaches(self, count: int, confidences: Sequence[float]) -> list[float]:
         """Return the chance that each token of a chain is accepted, together with all those before it."""
-        chances = [self.acceptance.chance(*self._confidence_kind(confidence)) for confidence in confidences]
+        chances = list(map(self.confidences.chance, confidences))
         return list(accumulate((chances or self.chances)[:count], operator.mul))
 
     def _catch_up_price(self, round_cost: RoundCost) -> float:
@@ -162,24 +159,11 @@ class NeuralPlanner:
     def _watching_saves(self, chain: Choice, round_cost: RoundCost) -> float:
         """What a stop rule is expected to save."""
         count = chain.num_draft_tokens
-        share = WATCHING_SAVES * min(1.0, self._confidence_spread() / TELLING_SPREAD)
+        share = WATCHING_SAVES * self.confidences.telling
         if not self.method.one_pass:
             return share * (round_cost.cost(count, chain.extra) - round_cost.cost()) / count
         # The pass is paid whatever the rule says, so it can only save rows. Within a tile, that is nothing.
         return share * (round_cost.cost(count) - round_cost.cost(count // 2))
-
-    def _confidence_spread(self) -> float:
-        """The variance of the latest confidences. While none are read, it returns to its prior."""
-        weight = SPREAD_DECAY ** (self.acceptance.round - self.watched_at)
-        count, total, squares = (weight * moment for moment in self.moments)
-        variation = squares - total**2 / count if count > 1e-9 else 0.0
-        return (variation + SPREAD_WEIGHT * TELLING_SPREAD) / (count + SPREAD_WEIGHT)
-
-    def _count_spread(self, confidences: Sequence[float]) -> None:
-        weight = SPREAD_DECAY ** (self.acceptance.round - self.watched_at)
-        count, total, squares = (weight * moment for moment in self.moments)
-        self.moments = count + len(confidences), total + sum(confidences), squares + sum(x * x for x in confidences)
-        self.watched_at = self.acceptance.round
 
     def _stop_rule(
         self, round_cost: RoundCost, rate: float, chances: list[float], confidences: Sequence[float]
@@ -189,9 +173,7 @@ class NeuralPlanner:
         A profit is in tokens: those that are expected, less those that the time would give at `rate`.
         """
         count = len(confidences)
-        reach = 1.0
-        for confidence in confidences:
-            reach *= self.acceptance.chance(*self._confidence_kind(confidence))
+        reach = math.prod(map(self.confidences.chance, confidences))
         sampling = self._sampling_price(round_cost)
         step = 0.0 if self.method.one_pass else round_cost.prices.each.steps
         without = round_cost.cost(count - 1)
@@ -257,24 +239,17 @@ class NeuralPlanner:
     def _learn_chain(self, verified: Round, accepted: int) -> None:
         confidences = verified.confidences
         drafted = len(confidences) or verified.plan.budget.depth
-        if confidences:
-            self._count_spread(confidences)
         for level in range(min(accepted + 1, drafted)):
-            hit = float(level < accepted)
+            hit = level < accepted
+            was_dropped = bool(confidences) and level >= verified.num_proposed
             if confidences:
-                kind, prior = self._confidence_kind(confidences[level])
-                if level < verified.num_proposed:
-                    self.acceptance.count(kind, hit)
-                else:  # It was dropped unverified, so its expected value stands in.
-                    hit = self.acceptance.chance(kind, prior)
-            self.acceptance.count(self._depth_kind(level), hit)
+                self.confidences.count(confidences[level], None if was_dropped else hit)
+            # For a token that was dropped unverified, its expected value stands in.
+            value = self.confidences.chance(confidences[level]) if was_dropped else hit
+            self.acceptance.count(self._depth_kind(level), value)
 
     def _depth_kind(self, level: int) -> str:
         return self.depth_kinds[min(level, COUNTED_DEPTHS - 1)]
 
     def _tree_kind(self, tree: Budget) -> str:
         return f"{self.prefix} tree {tree.nodes}"
-
-    def _confidence_kind(self, confidence: float) -> tuple[str, float]:
-        """The kind of a token with this confidence, and the prior for its acceptance."""
-        return self.confidence_kinds[bisect.bisect(CONFIDENCES, confidence) - 1]
