@@ -4,6 +4,7 @@ The cost curves are estimates for Qwen's 27B and 35B-A3B from MLX 0.32.5's choic
 timings. They are in plain steps, by the rows of a pass.
 """
 
+import math
 from collections import namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -13,7 +14,8 @@ import numpy as np
 from mlxspec._control.calibration import Calibration
 from mlxspec._control.controller import Controller
 from mlxspec._control.costs import Setup
-from mlxspec._decode.draft import DrafterSpec
+from mlxspec._decode.draft import Budget, DrafterSpec
+from mlxspec._decode.round import Plan
 
 STEPPED_CURVES = {
     # Two rows take the vector kernel twice, and cost more than three.
@@ -63,6 +65,15 @@ class Request:
 
     def max_depth(self):
         return self.reply.room - 1
+
+    def add(self, count):
+        self.stats.rounds += bool(self.reply.tokens)
+        self.reply.tokens += [0] * count
+        self.reply.room -= count
+
+
+def seconds(cost, random):
+    return 0.05 * cost * math.exp(NOISE * random.standard_normal())
 
 
 class Reply:
@@ -151,12 +162,58 @@ class Reply:
             (plan,) = controller.plan([request])
             count, accepted, confidences, cost = self._round(len(request.reply.tokens), plan.budget)
             total += cost
-            now += 0.05 * cost * np.exp(NOISE * self.random.standard_normal())
-            request.stats.rounds += bool(request.reply.tokens)
-            request.reply.tokens += [0] * (1 + accepted)
-            request.reply.room -= 1 + accepted
+            now += seconds(cost, self.random)
+            request.add(1 + accepted)
             verified = Verified(request, plan, count, count, confidences)
             controller.learn([verified], [[0] * (1 + accepted)], False, False)
             self.plans.append((plan, count))
         controller.release(request)
         return total
+
+
+class Batch:
+    """Replies that start together. A sequence that joins a step of the drafter pays the share `joining` of it."""
+
+    def __init__(self, curve, head, chance, seed, clients, joining, length=150):
+        self.replies = [Reply(curve, head, chance, [seed, client], length) for client in range(clients)]
+        self.joining = joining
+
+    def _run(self, plan, learn):
+        """The cost of a token, until the first reply ends. A server would then admit another."""
+        first = self.replies[0]
+        method = DrafterSpec("head", 3, None)
+        running = {Request(method, reply.length, trees=False): reply for reply in self.replies}
+        total = 0.0
+        self.rows = []
+        while all(request.reply.room for request in running):
+            rounds = []
+            tokens = []
+            for (request, reply), own in zip(running.items(), plan(list(running)), strict=True):
+                count, accepted, confidences, _ = reply._round(len(request.reply.tokens), own.budget)
+                request.add(1 + accepted)
+                rounds.append(Verified(request, own, count, count, confidences))
+                tokens.append([0] * (1 + accepted))
+            counts = [verified.num_draft_tokens for verified in rounds]
+            steps = max(counts) + self.joining * (sum(counts) - max(counts))
+            cost = first.costs[len(counts) + sum(counts)] + first.head.step * steps
+            total += cost
+            learn(rounds, tokens, cost)
+            self.rows.append(len(counts) + sum(counts))
+        return total / sum(len(request.reply.tokens) for request in running)
+
+    def fixed(self, depth):
+        def plan(requests):
+            return [Plan(budget=Budget(min(depth, request.max_depth()) if request.reply.tokens else 0)) for request in requests]
+
+        return self._run(plan, lambda *_: None)
+
+    def controlled(self, calibration):
+        now = 0.0
+        controller = Controller(calibration, clock=lambda: now)
+
+        def learn(rounds, tokens, cost):
+            nonlocal now
+            now += seconds(cost, self.replies[0].random)
+            controller.learn(rounds, tokens, False, False)
+
+        return self._run(controller.plan, learn)

@@ -75,9 +75,6 @@ class Controller(Policy):
         planners = list(self.planners.values())
         round_cost = RoundCost.plain(self.prices or self._draw(), len(planners))
         self.prices = None
-        self.rounds_left = min(1 + self.calibration.costs.steady_rounds // STRETCH_GROWTH, LONGEST_STRETCH)
-        if not all(request.reply.tokens for request in self.requests):  # That reply can draft from the next round.
-            self.rounds_left = 1
         plain = round_cost.copy()
         for planner in planners:
             planner.standing = PLAIN
@@ -86,9 +83,17 @@ class Controller(Policy):
         elif neural := planners[0].neural:
             planners[0].standing = neural.best(round_cost, planners[0].max_depth())
             round_cost.add(planners[0].standing)
+        self.rounds_left = self._stretch_length(round_cost.rows)
         loss = (plain.cost() - plain.tokens / round_cost.rate()) / round_cost.cost()  # A plain step's, in rounds.
         self.plain_step_every = min(max(loss / PLAIN_STEP_SHARE, PLAIN_STEP_EVERY[0]), PLAIN_STEP_EVERY[1])
         return round_cost
+
+    def _stretch_length(self, rows: int) -> int:
+        """A round of a size that has seldom been timed may be far dearer than it was drawn, so it is not repeated."""
+        if not all(request.reply.tokens for request in self.requests):  # That reply can draft from the next round.
+            return 1
+        costs = self.calibration.costs
+        return min(1 + costs.steady_rounds // STRETCH_GROWTH, 1 + costs.rounds_by_rows[rows] // 2, LONGEST_STRETCH)
 
     def prepare(self) -> None:
         if self.rounds_left <= 0 and self.prices is None:

@@ -15,6 +15,7 @@ reports and from MLX's choice of kernels. None was measured on a Mac.
 
 import math
 import statistics
+from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -139,6 +140,7 @@ class Costs:
         self.covariance = self.prior.copy()
         self.rounds_since_plain = math.inf  # Only a plain step that took the expected time counts.
         self.steady_rounds = 0  # Those that were timed since the start, or since the machine seemed to change.
+        self.rounds_by_rows: Counter[int] = Counter()  # Those that were timed in this run.
         self._last_excess = 0.0
         self._random = np.random.default_rng(0)
         self._batch_sizes: set[int] = set()  # Those that have run.
@@ -156,6 +158,7 @@ class Costs:
         count = len(times)
         seconds = statistics.median(times)
         self.steady_rounds += count
+        self.rounds_by_rows[rows] += count
 
         # Predict: P = P + Q. The state itself is a random walk.
         covariance = self.covariance + count * FORGETTING * (self.prior - self.covariance)
