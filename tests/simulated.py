@@ -203,7 +203,10 @@ class Batch:
 
     def fixed(self, depth):
         def plan(requests):
-            return [Plan(budget=Budget(min(depth, request.max_depth()) if request.reply.tokens else 0)) for request in requests]
+            return [
+                Plan(budget=Budget(min(depth, request.max_depth()) if request.reply.tokens else 0))
+                for request in requests
+            ]
 
         return self._run(plan, lambda *_: None)
 

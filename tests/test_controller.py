@@ -160,20 +160,25 @@ SEEDS = range(20)
 
 @pytest.mark.parametrize("chip", CURVES)
 @pytest.mark.parametrize(("step", "chance"), [(0.06, 0.85), (0.06, 0.6), (0.2, 0.7), (0.06, 0.02)])
-def test_within_five_percent_of_the_best_fixed_depth_from_a_cold_start(chip, step, chance):
+@pytest.mark.parametrize(
+    ("seeds", "least"), [(range(2), 0.95), pytest.param(SEEDS, 0.9, marks=pytest.mark.slow)], ids=["two", "twenty"]
+)
+def test_near_the_best_fixed_depth_from_a_cold_start_where_every_row_costs(chip, step, chance, seeds, least):
+    """Where drafting barely pays, a few early rejections can leave it off for hundreds of tokens."""
     head = simulated.Head(0.05, first=0.0, step=step)
-    replies = [simulated.Reply(CURVES[chip], head, chance, seed, length=600) for seed in range(3)]
-    assert np.mean([reply.best_fixed() / reply.controlled(Calibration(SETUP)) for reply in replies]) > 0.95
+    replies = [simulated.Reply(CURVES[chip], head, chance, seed, length=1000) for seed in seeds]
+    shares = [reply.best_fixed() / reply.controlled(Calibration(SETUP)) for reply in replies]
+    assert min(shares) > least and np.median(shares) > 0.95
 
 
 @pytest.mark.parametrize("chip", simulated.STEPPED_CURVES)
 @pytest.mark.parametrize(("head", "chance"), [(simulated.MTP, 0.7), (simulated.BLOCK, 0.8)], ids=["mtp", "block"])
-def test_a_first_reply_on_metals_stepped_curves_is_near_the_best_fixed_depth_over_twenty_seeds(chip, head, chance):
-    """The best depth is chosen in hindsight for each seed, so no controller reaches 1."""
-    replies = [simulated.Reply(simulated.STEPPED_CURVES[chip], head, chance, seed) for seed in SEEDS]
+@pytest.mark.parametrize(("length", "least"), [(1000, 0.95), pytest.param(400, 0.9, marks=pytest.mark.slow)])
+def test_each_of_twenty_seeds_is_near_the_best_fixed_depth_on_metals_stepped_curves(chip, head, chance, length, least):
+    """The best depth is chosen in hindsight for each seed. In a short reply, luck alone can put it 5% ahead."""
+    replies = [simulated.Reply(simulated.STEPPED_CURVES[chip], head, chance, seed, length) for seed in SEEDS]
     shares = [reply.best_fixed() / reply.controlled() for reply in replies]
-    assert np.mean(shares) > 0.95
-    assert min(shares) > 0.9
+    assert min(shares) > least and np.mean(shares) > 0.96
     assert max(count for reply in replies for _, count in reply.plans) <= 7
 
 
@@ -315,19 +320,26 @@ def test_the_cap_holds(cap):
     assert max(machine.rows) == cap + 1
 
 
-def test_drafts_shorten_as_the_batch_grows():
-    curve = CURVES["M5"]
-    depths = {1: [], 4: [], 8: []}
-    slowdowns = {1: [], 4: [], 8: []}
-    for seed in range(3):
-        machine = Machine(curve, 0.05, 0.75, length=120, seed=seed)
-        calibration = Calibration(SETUP)
-        for clients in depths:
-            seconds = machine.controlled(calibration=calibration, clients=clients)
-            depths[clients].append(machine.requests[0].stats.drafted / machine.requests[0].stats.rounds)
-            slowdowns[clients].append(seconds / (0.03 * 120 * np.interp(clients, list(curve), list(curve.values()))))
-    assert np.mean(depths[1]) > 2 * np.mean(depths[8])
-    assert max(map(np.mean, slowdowns.values())) < 1.05, slowdowns
+@pytest.mark.parametrize("seed", SEEDS)
+def test_drafts_shorten_as_the_batch_grows_and_no_batch_is_slowed(seed):
+    calibration = Calibration(SETUP)
+    depths = {}
+    for clients in (1, 4, 8):
+        batch = simulated.Batch(CURVES["M5"], simulated.MTP, 0.75, seed, clients, joining=1.0)
+        assert batch.fixed(0) / batch.controlled(calibration) > 0.97
+        depths[clients] = np.mean(batch.rows) / clients - 1
+    assert depths[1] > 1.5 and depths[8] < 0.5
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_batch_learns_whether_its_sequences_share_the_drafters_steps(seed):
+    """A step costs more than one sequence's draft token gains, so the batch drafts together or not at all."""
+    head = simulated.Head(0.25, first=0.0, step=0.4)
+    speedups = {}
+    for joining in (0.05, 1.0):
+        batch = simulated.Batch(simulated.FREE_ROWS, head, 0.75, seed, 4, joining, length=300)
+        speedups[joining] = batch.fixed(0) / batch.controlled(Calibration(Setup(head.relative_cost, tiled=True)))
+    assert speedups[0.05] > 1.12 and speedups[1.0] > 0.95
 
 
 def test_a_batch_does_not_give_up_queueing_for_small_gains():

@@ -36,9 +36,12 @@ DRAFTING = {
     "block": ("qwen3_5", "dflash2", {"num_draft_tokens": 3}),
     "block's tree": ("qwen3_5", "dflash2", {"num_draft_tokens": 3, "tree_nodes": 6}),
 }
+SLOW = ("head", "head's tree", "head and lookup")
 
 
-@pytest.mark.parametrize("name", DRAFTING)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else []) for name in DRAFTING]
+)
 def test_every_row_is_legal_and_forced_text_is_drafted(checkpoint, tmp_path, monkeypatch, name):
     target, drafter, settings = DRAFTING[name]
     if drafter:

@@ -104,6 +104,28 @@ def test_chat_reasons_calls_a_tool_and_answers(gpt, stream):
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - 3
 
 
+def test_usage_counts_the_tokens_of_a_prediction_that_the_reply_has(gpt):
+    call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    messages = [
+        *ASK,
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "sun"},
+    ]
+
+    def counts(content):
+        prediction = {"type": "content", "content": content}
+        reply = gpt.chat.completions.create(model="any", messages=messages, tools=TOOLS, prediction=prediction)
+        assert reply.choices[0].message.content == "It is sunny."
+        details = reply.usage.completion_tokens_details
+        return details.accepted_prediction_tokens, details.rejected_prediction_tokens
+
+    accepted, rejected = counts("It is sunny.")
+    assert accepted > 0 and rejected == 0
+    assert counts([{"type": "text", "text": text} for text in ("It is ", "sunny.", "###")]) == (accepted, 3)
+    with pytest.raises(openai.BadRequestError, match="prediction should be text"):
+        counts([{"type": "image_url"}])
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_messages_reasons_calls_a_tool_and_answers(claude, stream):
     def create(messages):

@@ -15,7 +15,7 @@ from .batch import share_chains
 from .calibration import Calibration
 from .choice import PLAIN, RoundCost
 from .costs import Prices, Work
-from .planner import DraftPlanner
+from .planner import PIPELINED, DraftPlanner
 
 DEFAULT_CAP = 31  # The most tokens in a draft.
 # A stretch has one round, and one more for this many that have been timed since the machine last changed,
@@ -41,6 +41,7 @@ class Controller(Policy):
         # The filter has not seen these seconds yet. They are by the rounds' rows and work.
         self.timings: dict[tuple[int, Work], list[float]] = defaultdict(list)
         self.plain_step_every: float = PLAIN_STEP_EVERY[0]
+        self.times_queued_passes = False  # Whether the last round was queued ahead, and could be timed all the same.
         self.began = 0.0
         self.ended = 0.0
 
@@ -49,7 +50,7 @@ class Controller(Policy):
         if requests != self.requests:
             self._start_batch(requests)
         if self._plain_step_is_due:
-            return [PLAIN.plan] * len(requests)
+            return [PIPELINED if self.times_queued_passes else PLAIN.plan] * len(requests)
         if self.standing is None or self.rounds_left <= 0:
             self.standing = self._start_stretch()
         self.rounds_left -= 1
@@ -115,6 +116,7 @@ class Controller(Policy):
             is_steady = is_steady and verified.request.stats.rounds > 0
             if verified.plan.probe and len(new_tokens) > 1:  # The drafter may have come to pay.
                 self.rounds_left = 0
+        self.times_queued_passes = is_steady and was_queued
         if is_steady:
             self.timings[_amounts(rounds, was_queued)].append(seconds + paused if was_queued else seconds)
         if self._plain_step_is_due:
