@@ -116,6 +116,8 @@ class Controller(Policy):
             is_steady = is_steady and verified.request.stats.rounds > 0
             if verified.plan.probe and len(new_tokens) > 1:  # The drafter may have come to pay.
                 self.rounds_left = 0
+        if was_queued and not next_is_queued:  # The plans only stopped the queue, and have yet to be carried out.
+            self.rounds_left += 1
         self.times_queued_passes = is_steady and was_queued
         if is_steady:
             self.timings[_amounts(rounds, was_queued)].append(seconds + paused if was_queued else seconds)

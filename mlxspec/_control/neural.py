@@ -34,6 +34,7 @@ LEAST_WATCHING_PRICE = 0.015  # Reading a chain's confidences costs at least thi
 HORIZON = 64  # A reply is expected to run on for at least this many tokens.
 PROBE_SHARE = 0.007  # Probes may take this share of all time.
 LEAST_PROBE_LOSS = 0.05  # A chain that probes is charged its expected loss, and at least this share of its cost.
+POOR_CHANCE = 0.65  # If a probe with a lower chance than this is accepted, another follows at once.
 PROBE_MOST = 0.05  # One probe may take this share of the horizon.
 
 
@@ -199,7 +200,8 @@ class NeuralPlanner:
         calibration = self.calibration
         calibration.credit = min(calibration.credit + PROBE_SHARE, PROBE_MOST * HORIZON)
         is_affordable = self.probe_cost <= calibration.credit and self.probe_cost <= PROBE_MOST * self._horizon()
-        return self.planned_probe if is_affordable or self.next_probe_is_free else PLAIN
+        is_free = self.next_probe_is_free and round_cost.sequences == 1  # In a batch, every reply would wait for it.
+        return self.planned_probe if is_affordable or is_free else PLAIN
 
     def _plan_probe(self, round_cost: RoundCost, max_depth: int) -> Choice:
         """It is one token, or the best chain if that is expected to lose less. So a near miss is probed often."""
@@ -223,7 +225,7 @@ class NeuralPlanner:
         if plan.probe:
             self.calibration.credit = max(0.0, self.calibration.credit - self.probe_cost)
             self.planned_probe = None
-        self.next_probe_is_free = plan.probe and accepted > 0 and self._chances(1)[0] < FIRST_CHANCE
+        self.next_probe_is_free = plan.probe and accepted > 0 and self._chances(1)[0] < POOR_CHANCE
         if not verified.num_proposed and not verified.confidences:  # The drafter could not start.
             return
         if plan.budget.nodes:
