@@ -222,7 +222,8 @@ def test_a_chat_keeps_its_cache_when_the_template_rewrites_the_last_reply(
 ):
     monkeypatch.setattr(WindowCache, "step", 8)
     engine = mlxspec.load(checkpoint(name), draft_model=drafter and checkpoint(drafter), backend=backend, max_tokens=24)
-    engine._core.defaults = engine._core.defaults.updated({"num_draft_tokens": 3})
+    method = engine._core.methods[0].name  # In `auto`, the cold reply would be drafted from the warm one.
+    engine._core.defaults = engine._core.defaults.updated({"method": method, "num_draft_tokens": 3})
     engine._core.tokenizer.chat_template += "{% if add_generation_prompt %}<think>{% endif %}"
     conversation, messages, settled = Conversation(engine._core), [], 0
     for question in ("one", "two", "three"):

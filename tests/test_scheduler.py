@@ -18,6 +18,7 @@ from mlxspec._serve.chat_request import ChatRequest, End, Refusal
 from mlxspec._serve.models import ServedModel
 from mlxspec._serve.processor import RequestProcessor
 from mlxspec._serve.worker import ServerLimits, Worker
+from mlxspec._text.reply import Reply
 
 PAIRS = [("llama", "llama_tied"), ("llama_sliding", "llama_sliding"), ("qwen3_5", None), ("gemma4", "gemma4_assistant")]
 SYSTEM = {"role": "system", "content": "Be brief, and be right, and never say the same thing twice."}
@@ -128,6 +129,8 @@ def test_a_warm_cache_gives_the_cold_reply(checkpoint, name, drafter, backend, k
     monkeypatch.setattr("mlxspec._model.kv.WindowCache.step", 8)
     cache = {"kv_bits": kv_bits, "quantized_kv_start": 0} if name != "mamba" else {}
     engine = paired(checkpoint, name, drafter, backend=backend, num_draft_tokens=3, **cache)
+    # In `auto`, the cold reply would be drafted from the warm one.
+    engine._core.defaults = engine._core.defaults.updated({"method": engine._core.methods[0].name})
     a, b = [SYSTEM, user("one")], [SYSTEM, user("two")]
     turn = [*a, {"role": "assistant", "content": "Not what it said."}, user("three")]
     harness, shared = Harness(engine), len(SYSTEM["content"]) + 8
@@ -220,10 +223,14 @@ def test_a_grammar_starts_inside_a_block(agent_folder, monkeypatch, key):
     )
     draft_tokens = [agent.IDS["</think>"], *f'{{"{key}"'.encode()]
     monkeypatch.setattr(Scripted, "propose", lambda self, *_: Draft.after(self.tokens, draft_tokens))
+    rounds = []
+    add_round = Reply.add_round
+    monkeypatch.setattr(Reply, "add_round", lambda reply, tokens: rounds.append(tokens) or add_round(reply, tokens))
     answer = Harness(script(engine, [])).ask([user("hi")], 40, json_schema=SCHEMA, logit_bias=bias)
     assert answer.tokens == expected.tokens and said(answer, Reasoning) == "I should look."
-    assert list(json.loads(said(answer))) == ["ok"] and answer.request.stats.accepted_by_depth[2] == 1
-    assert answer.request.stats.accepted_by_depth[3] == (key == "ok")
+    assert list(json.loads(said(answer))) == ["ok"]
+    # The forced key takes the place of an illegal one, up to the depth of 4.
+    assert [agent.IDS["</think>"], *(b'{"ok":' if key == "ok" else b'{"ok')] in rounds
 
 
 def test_sampling_under_a_grammar_has_the_targets_distribution(checkpoint):
