@@ -94,8 +94,10 @@ APART void quantize(const float* x, Block<GROUP>& block) {
 INLINE void prefetch(const uint32_t* w) {
 #if defined(MLXSPEC_AVX512) && defined(__SSE4A__)  // AMD
   UNROLL for (int i = 0; i < PANEL; i += 16) __builtin_prefetch(w + 2048 + i, 0, 2);
+#elif defined(MLXSPEC_AVX512) && !defined(__AVX512VNNI__)  // Skylake
+  UNROLL for (int i = 0; i < PANEL; i += 16) __builtin_prefetch(w + 1024 + i, 0, 2);
 #elif defined(MLXSPEC_AVX512)
-  // The next 32 kB, a little from each of its pages in turn: a Xeon keeps more reads in flight that way.
+  // The next 32 kB, a little from each of its pages in turn: a newer Xeon keeps more reads in flight that way.
   constexpr uintptr_t PAGE = 4096, PAGES = 8, WINDOW = PAGE * PAGES, STEP = PANEL * 4;
   uintptr_t at = reinterpret_cast<uintptr_t>(w), step = at % WINDOW / STEP;
   auto ahead = reinterpret_cast<const char*>(at / WINDOW * WINDOW + WINDOW + step % PAGES * PAGE + step / PAGES * STEP);
