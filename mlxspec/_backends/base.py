@@ -116,6 +116,10 @@ class Backend:
         """Do the same for each layer of a draft head."""
         return False
 
+    def empty_rows(self, like: mx.array, rows: int) -> mx.array:
+        """Return a buffer like `like`, but with this many rows on axis -2. Their values are undefined."""
+        return mx.zeros((*like.shape[:-2], rows, like.shape[-1]), like.dtype)
+
     def linear(self, weight: mx.array) -> Callable[[mx.array], mx.array]:
         return lambda x: x @ weight.T
 

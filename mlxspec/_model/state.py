@@ -11,7 +11,7 @@ class Snapshot:
     """What something holds after its first `length` positions.
 
     Each of `rows` has one row per position on axis -2, from position 0, so a prefix of it serves a shorter sequence.
-    It has `length` rows, or fewer if its owner had fallen behind. Any past `length` are room to grow into. `state` is
+    It has `length` rows, or fewer if its owner had fallen behind. Any past `length` are undefined room. `state` is
     right at exactly `length` and no other.
     """
 

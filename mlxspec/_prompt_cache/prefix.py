@@ -51,6 +51,7 @@ class PrefixCache(PromptCache):
         model = new_sequence()
         self._needs_state = model.needs_checkpoints
         self._quantized_from = model.quantization.start if model.quantization else math.inf
+        self._backend = model.target.backend
         self._spare_prefixes = model.spare_row_prefixes
         self._visits: dict[Request, _Visit] = {}
         self._ended: list[tuple[Sequence, _Visit]] = []  # They are stored after their replies have been sent.
@@ -118,18 +119,34 @@ class PrefixCache(PromptCache):
         # The arrays are held here first, so that even a path that must give way is still used.
         found = {block: block.arrays for block in blocks}
         self.shrink(self._room)
-        for block in blocks:
-            if found[block] is None:
-                found[block] = self.store.read(block)
-                if found[block] is None and block.kind != SPARE_ROWS:
-                    return None
-        by_place = {(block.segment, block.kind): arrays for block, arrays in found.items()}
-        parts = {
-            kind: [(by_place.get((segment, kind)), end - segment.start) for segment, end in path.spans()]
-            for kind in (ROWS, SPARE_ROWS)
-        }
-        rows = _joined(parts[ROWS], capacity - path.length) | _joined(parts[SPARE_ROWS])
-        return Snapshot(path.length, rows, (found[states[0]] or {}) if states else {})
+        rows, length = self._joined(path, ROWS, found, capacity)
+        if length < path.length:
+            return None
+        state = found[states[0]] if states else {}
+        if state is None and (state := self.store.read(states[0])) is None:
+            return None
+        spare, length = self._joined(path, SPARE_ROWS, found, path.length)
+        return Snapshot(path.length, rows | {name: array[..., :length, :] for name, array in spare.items()}, state)
+
+    def _joined(self, path: Path, kind: str, found: dict[Block, Arrays | None], capacity: int) -> tuple[Arrays, int]:
+        """Copy a path's rows into new buffers, up to a block that is missing. Returns those and their filled rows."""
+        joined: Arrays = {}
+        length = 0
+        by_segment = {block.segment: block for block in found if block.kind == kind}
+        for segment, end in path.spans():
+            if (block := by_segment.get(segment)) is None:
+                break
+            held = found.pop(block)
+            if (arrays := self.store.read(block) if held is None else held) is None:
+                break
+            for name, array in arrays.items():
+                if name not in joined:
+                    joined[name] = self._backend.empty_rows(array, capacity)
+                joined[name][..., length:end, :] = array[..., : end - length, :]
+            length = end
+            if held is None:  # The next block from the disk can then take this one's memory.
+                mx.eval(joined)
+        return joined, length
 
     def checkpoints(self, request: Request) -> set[int]:
         return self._visits[request].checkpoints if self.enabled and self._needs_state else set()
@@ -265,21 +282,6 @@ def _last_snapshot(sequence: Sequence, visit: _Visit) -> tuple[list[int], bool, 
 def _intervals(length: int) -> list[int]:
     near = range(NEAR_INTERVAL, length, NEAR_INTERVAL)[-3:]
     return [*range(FAR_INTERVAL, length, FAR_INTERVAL), *near]
-
-
-def _joined(parts: list[tuple[Arrays | None, int]], room: int = 0) -> Arrays:
-    """Join the first so many rows of each part, up to a part that is missing, and then `room` rows of zeros."""
-    pieces: dict[str, list[mx.array]] = {}
-    for arrays, rows in parts:
-        if arrays is None:
-            break
-        for name, array in arrays.items():
-            pieces.setdefault(name, []).append(array if rows == array.shape[-2] else array[..., :rows, :])
-    if room:
-        for arrays_of_name in pieces.values():
-            first = arrays_of_name[0]
-            arrays_of_name.append(mx.zeros((*first.shape[:-2], room, first.shape[-1]), first.dtype))
-    return {name: mx.concatenate(arrays, axis=-2) for name, arrays in pieces.items()}
 
 
 def _compact(arrays: Arrays) -> Arrays:

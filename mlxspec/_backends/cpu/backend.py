@@ -114,6 +114,9 @@ class CPUBackend(Backend):
     def fuse_head(self, head: nn.Module, host: FusedHost) -> bool:
         return fused.install_in_head(self.native, head, host)
 
+    def empty_rows(self, like: mx.array, rows: int) -> mx.array:
+        return self.native.empty_rows(like, rows)
+
     def linear(self, weight: mx.array) -> nn.Module:
         layer = nn.Module()
         layer.weight = weight

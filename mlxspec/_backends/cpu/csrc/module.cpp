@@ -3,7 +3,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
-#include <sys/mman.h>
 
 #include <numeric>
 
@@ -20,12 +19,17 @@ mx::array interleave_op(const mx::array& records) {
   require(records.ndim() == 2 && records.dtype() == mx::uint32, "interleave: records must be a uint32 matrix");
   int outputs = records.shape(0), words = records.shape(1), panels = ceil_div(outputs, PANEL);
   auto body = [=](Inputs& in, float* y) {
-    // Weights are streamed for every token, and huge pages spare that stream most of its TLB misses.
-    uintptr_t page = sysconf(_SC_PAGESIZE), start = reinterpret_cast<uintptr_t>(y);
-    madvise(reinterpret_cast<void*>(start / page * page), size_t(4) * panels * words * PANEL, MADV_HUGEPAGE);
     interleave(in.flat<uint32_t>(0), outputs, words, reinterpret_cast<uint32_t*>(y));
   };
   return lazy("Interleave", {panels, words, PANEL}, {records}, body, mx::uint32);
+}
+
+// An array like `like`, but with this many rows. Its values are undefined.
+mx::array empty_rows_op(const mx::array& like, int rows) {
+  require(like.ndim() >= 2 && rows >= 0, "empty_rows: the array has no rows");
+  mx::Shape shape = like.shape();
+  shape.end()[-2] = rows;
+  return lazy("Empty", shape, {}, [](Inputs&, float*) {}, like.dtype());
 }
 
 // An id past either end gets the nearest row.
@@ -206,6 +210,7 @@ NB_MODULE(mlxspec_kernels, m) {
   nb::class_<Stack>(m, "Stack")
       .def(nb::init<std::vector<HeldBlock>>())
       .def("__call__", &Stack::operator(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+  m.def("empty_rows", empty_rows_op);
   m.def("keep_rows", keep_rows);
   m.def("top_k", top_k_op);
   m.def("logsumexp", logsumexp_op);

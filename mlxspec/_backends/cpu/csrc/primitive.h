@@ -1,6 +1,9 @@
 // What it takes to make a kernel an MLX primitive.
 #pragma once
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
@@ -57,8 +60,13 @@ class Inputs {
 
 inline void allocate(mx::array& out) {
   constexpr size_t LINE = 64;  // MLX's buffers are not aligned to cache lines
+  constexpr size_t HUGE_PAGE = 2 << 20;
   auto data = mx::allocator::malloc(out.nbytes() + LINE);
-  int64_t skip = -reinterpret_cast<uintptr_t>(data.buffer().raw_ptr()) % LINE;
+  const auto start = reinterpret_cast<uintptr_t>(data.buffer().raw_ptr());
+  // Weights and caches are streamed for every token. Huge pages spare them most TLB misses and page faults.
+  if (uintptr_t page = sysconf(_SC_PAGESIZE); out.nbytes() >= HUGE_PAGE)
+    madvise(reinterpret_cast<void*>(start / page * page), out.nbytes(), MADV_HUGEPAGE);
+  int64_t skip = -start % LINE;
   out.set_data(std::move(data), out.size(), out.strides(), {true, true, out.size() <= 1}, skip);
 }
 
