@@ -47,6 +47,7 @@ class Log:
 
 
 def ours(engine: mlxspec.Engine, method: str, prompt: list[int], limit: int) -> dict[str, Any]:
+    engine._core.forget_replies()
     busy = engine._core.target.backend.native.busy_seconds
     marks = [(time.perf_counter(), busy(), chunk) for chunk in engine.stream(prompt, method=method, max_tokens=limit)]
     (started, before, _), (ended, after, last) = marks[0], marks[-1]

@@ -72,11 +72,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--draft-model", required=True)
+    parser.add_argument("--method", default="mtp", help="the drafter's kind")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--requests", type=int, default=3, help="for each client; with 1, the slowest reply counts")
     args = parser.parse_args()
     model = ["--model", args.model]
-    with serving(*model, "--method", "none") as plain, serving(*model, "--draft-model", args.draft_model) as drafting:
+    # The prompts come round again, so on defaults lookup would draft each reply from the one before.
+    drafter = ["--draft-model", args.draft_model, "--method", args.method]
+    with serving(*model, "--method", "none") as plain, serving(*model, *drafter) as drafting:
         for client in (plain, drafting):  # the prompts are read beforehand, so that only writing is timed
             for work in WORKLOADS:
                 written(client, 8, work["prompt"])

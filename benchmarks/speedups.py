@@ -16,9 +16,10 @@ import mlx.core as mx
 from compare import table
 
 from mlxspec import _machine
-from mlxspec._bench import arms, bench, runs, suite
+from mlxspec._bench import arms, bench, plots, runs, suite
 from mlxspec._engine.conversation import Conversation
 from mlxspec._engine.core import EngineCore
+from mlxspec._files import write_text
 from mlxspec._model.state import Snapshot
 
 SAMPLED = {"top_k": 20, "top_p": 0.95}  # With temperature 0.7, this is what Qwen recommends.
@@ -90,6 +91,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=96)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--log", type=Path, required=True, help="finished runs are kept here, so a run can be resumed")
+    parser.add_argument("--plot", type=Path, help="an SVG file to write")
     args = parser.parse_args()
 
     settings = {"model": args.model, "draft_model": args.draft_model and str(args.draft_model), "seed": args.seed}
@@ -103,11 +105,16 @@ def main() -> None:
     chosen = [arms.arm(core, setting, prepare=prefills) for setting in args.settings.split(",")]
     chosen += [replace(arms.arm(each, "auto", prepare=prefills), name="useless drafter") for each in useless]
     plain = replace(arms.arm(core, "none", prepare=prefills), name=arms.PLAIN)
-    planned = runs.schedule([plain, *chosen], suite.tasks(core, suite.read(None, []), [0]), [args.temp], args.repeats)
+    tasks = suite.tasks(core, suite.read(None, []), [0])
+    planned = runs.schedule([plain, *chosen], tasks, [args.temp], args.repeats)
     log = runs.Log(args.log, settings)
     runs.measure(planned, log, progress)
     finished = [log.rows[key] for key, _, _ in planned]
-    report(finished, [arm.name for arm in chosen], must_equal=not args.temp or args.seed is not None)
+    names = [arm.name for arm in chosen]
+    report(finished, names, must_equal=not args.temp or args.seed is not None)
+    if args.plot:
+        whole = bench.report(core, settings, tasks, finished, [arms.PLAIN, *names], [])
+        write_text(args.plot, plots.plots(whole)[0])
 
 
 if __name__ == "__main__":

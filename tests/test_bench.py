@@ -220,7 +220,7 @@ def test_a_case_converts_its_models_and_marks_others_figures(cli, command, check
         assert all(figure["source"].startswith("https://") for figure in cases.read(name).get("published", []))
     case = {"model": str(checkpoint("qwen3_5")), "convert_to_bits": 4, "published": cases.read("qwen-32b")["published"]}
     monkeypatch.setattr(cases, "read", lambda _: case)
-    monkeypatch.setattr(cases, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("mlxspec._checkpoint.inventory.cache_folder", lambda: tmp_path)
     out = cli("bench", "--case", "tiny", *command[5:], "--categories", "a", "--repeats", 1).out
     assert "qwen3_5-4bit" in out and "mtp" in out and out.index("Published by others") < out.index("17.74")
 

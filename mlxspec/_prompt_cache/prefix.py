@@ -112,8 +112,8 @@ class PrefixCache(PromptCache):
     def _snapshot(self, path: Path, capacity: int) -> Snapshot | None:
         """Its rows have room for `capacity` positions, or the first pass would copy them all again to make room."""
         states = [state for state in path.states() if state.kind == path.length]
-        for state in states:
-            state.superseded = False
+        for block in states:
+            block.superseded = False
         self.store.touch(path)
         blocks = [block for block in path.blocks() if isinstance(block.kind, str)] + states
         # The arrays are held here first, so that even a path that must give way is still used.
