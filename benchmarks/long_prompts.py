@@ -20,6 +20,7 @@ from server import PREFIX, serving
 from tokenizers import Tokenizer, models
 
 RESTARTS = 3
+IDLE_SECONDS = 20  # The first server is idle for this long, and its draft model reads the prompt meanwhile.
 CROWD = range(15_000, 20_001, 1000)
 MEMORY_LIMIT = "6GB"
 # One layer of 8,192 keys and values in float32 takes 64 kB a token, as Qwen3.6-27B's cache does. Prefill never
@@ -46,10 +47,14 @@ def restart(args: argparse.Namespace) -> None:
     words = re.findall(r"\b[a-z]{2,5}\b", " ".join(work["prompt"] for work in WORKLOADS))
     text = " ".join(random.Random(0).choices(words, k=PREFIX))
     rows = []
+    # Without lookup, every draft token shows that the draft model's cache came back too.
+    flags = ["--model", args.model, "--draft-model", args.draft_model, "--method", "draft-model"]
     with tempfile.TemporaryDirectory() as folder:
-        for _ in range(1 + RESTARTS):
-            with serving("--model", args.model, "-md", args.draft_model, "--prompt-cache-dir", folder) as client:
+        for start in range(1 + RESTARTS):
+            with serving(*flags, "--prompt-cache-dir", folder) as client:
                 rows.append(first_token(client, text))
+                if not start:
+                    time.sleep(IDLE_SECONDS)
         stored = sum(path.stat().st_size for path in Path(folder).rglob("*.kv"))
     header = ["Start", "First token, s", "Prompt tokens", "Cached", "Draft tokens"]
     table(header, *([number + 1, f"{seconds:.2f}", *counts] for number, (seconds, *counts) in enumerate(rows)))
