@@ -28,13 +28,14 @@ from tokenizers import Tokenizer, models
 import mlxspec
 from mlxspec import _machine
 from mlxspec._checkpoint import catalogue, language_model
-from mlxspec._drafters.vocabulary import DEFAULT_SIZE
+from mlxspec._drafters.vocabulary import RULES
 from mlxspec._heads import mtp_files, quantize
 from mlxspec._heads.mtp import FAMILIES, MTPHead
 from mlxspec._model.parts import weight_bytes
 
 SHAPES = {"27B": "Qwen/Qwen3.6-27B", "35B-A3B": "Qwen/Qwen3.6-35B-A3B"}
 DEPTH = 3
+DRAFT_VOCABULARY = RULES[0].size
 WARM_UP_ROUNDS = 2
 # With a smaller embedding, a deep random network magnifies rounding so much that the probe may take it for a fault.
 EMBEDDING_SIZE = 8
@@ -62,7 +63,7 @@ def random_tensors(network: nn.Module, random: np.random.Generator) -> Iterator[
             width = module.scales.shape[-1] * module.group_size
             scales = np.full(module.scales.shape, (12 / width) ** 0.5 / levels, np.float32)
             if path.endswith("lm_head"):  # As in real text, the tokens are then the ones that a draft step scores.
-                scales[DEFAULT_SIZE:] /= 2
+                scales[DRAFT_VOCABULARY:] /= 2
             if path.endswith("embed_tokens"):
                 scales *= EMBEDDING_SIZE * width**0.5
             own["weight"] = mx.array(words.reshape(module.weight.shape))
@@ -132,7 +133,7 @@ def spread(values: list[float], form: str) -> str:
 def report(engine: mlxspec.Engine, network: nn.Module, args: argparse.Namespace, probe: Path) -> None:
     plain, drafted, speeds = [], [], []
     for turn in range(args.turns):
-        prompt = np.random.default_rng(turn).integers(DEFAULT_SIZE, size=args.prompt_tokens).tolist()
+        prompt = np.random.default_rng(turn).integers(DRAFT_VOCABULARY, size=args.prompt_tokens).tolist()
         speeds.append(bandwidth(probe))
         plain.append(run(engine, prompt, args.rounds, method="none"))
         drafted.append(run(engine, prompt, args.rounds, method="mtp", num_draft_tokens=DEPTH))

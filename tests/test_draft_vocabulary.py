@@ -17,8 +17,9 @@ RUSSIAN = list("Съешь же ещё этих мягких французск�
 
 
 @pytest.fixture
-def small_default(monkeypatch):
-    monkeypatch.setattr(vocabulary, "DEFAULT_SIZE", SIZE)
+def least_saving(monkeypatch):
+    """Sets a rule for the tiny vocabulary. It seldom widens, since a random model's first token may well be rare."""
+    return lambda share: monkeypatch.setattr(vocabulary, "RULES", [vocabulary.Rule(SIZE, share, 0.5)])
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ def target(checkpoint):
 def scores_of(logits, target):
     width = target.output_rows(mx.array([0])).shape[1]
     states = mx.random.normal((1, width), key=mx.random.key(0)).astype(target.dtype)
-    return np.array(logits(states)[0].astype(mx.float32))
+    return np.array(vocabulary.score([logits], [states])[0][0].astype(mx.float32))
 
 
 def scored(logits, target):
@@ -38,7 +39,7 @@ def scored(logits, target):
 
 def test_the_default_widens_for_russian_and_narrows_again_for_english(target):
     tokens = [*ENGLISH, 200]
-    logits = vocabulary.trim(target, SIZE, SPECIAL, widens=True)(tokens)
+    logits = vocabulary.trim(target, SIZE, SPECIAL, vocabulary.RULES[0].max_missed)(tokens)
     assert scored(logits, target) == {*range(SIZE), 200, *SPECIAL}
     tokens += RUSSIAN[:12]
     assert scored(logits, target) == set(range(256))
@@ -83,27 +84,38 @@ def first_draft(engine):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "llama"])
-def test_heads_and_draft_models_are_trimmed_by_default_and_keep_their_calibration(
-    checkpoint, small_default, monkeypatch, name
-):
-    monkeypatch.setattr(vocabulary, "MAX_MISSED", 0.5)  # A random model's first token may well be rare.
-    monkeypatch.setattr(vocabulary, "LEAST_SAVING", 0.001)
+def test_heads_and_draft_models_are_trimmed_by_default_and_keep_their_calibration(checkpoint, least_saving, name):
+    least_saving(0.001)
     options = {"draft_model": checkpoint(name) if name == "llama" else None, "backend": "stock"}
     trimmed = mlxspec.load(checkpoint(name), **options)
     assert SIZE < np.isfinite(first_draft(trimmed)).sum() < SIZE + 16
     assert np.isfinite(first_draft(mlxspec.load(checkpoint(name), draft_vocab=256, **options))).all()
 
-    monkeypatch.setattr(vocabulary, "LEAST_SAVING", 0.5)
+    least_saving(0.5)
     whole = mlxspec.load(checkpoint(name), **options)
     assert np.isfinite(first_draft(whole)).all()
     assert trimmed._core.calibration.path == whole._core.calibration.path
     assert trimmed._core.methods[0].relative_cost < whole._core.methods[0].relative_cost
 
 
-def test_a_draft_model_that_scales_its_logits_is_left_whole(checkpoint, small_default, target, monkeypatch):
-    monkeypatch.setattr(vocabulary, "LEAST_SAVING", 0)
+def test_a_draft_model_that_scales_its_logits_is_left_whole(checkpoint, least_saving, target):
+    least_saving(0)
     drafter = mlxspec.load(checkpoint("llama"), backend="stock")._core.target
     assert vocabulary.trim_if_it_pays(drafter, target, []) is not None
     unscaled = drafter.output_matrix
     drafter.output_matrix = lambda states: 8 * unscaled(states)
     assert vocabulary.trim_if_it_pays(drafter, target, []) is None
+
+
+@pytest.mark.parametrize(
+    ("vocab_size", "width", "target_gb", "size"),
+    [
+        pytest.param(248_320, 5120, 15.1, 65536, id="the 27B's head"),
+        pytest.param(49_152, 960, 0.204, 16384, id="SmolLM2-360M's head"),
+        pytest.param(49_152, 576, 0.963, None, id="SmolLM2-135M for the 1.7B"),
+        pytest.param(128_256, 2048, 39.7, None, id="Llama's 1B for the 70B"),
+    ],
+)
+def test_the_default_size_for_real_pairs(vocab_size, width, target_gb, size):
+    rule = vocabulary.default_rule(vocab_size, width, vocab_size * width * 4.5 / 8, target_gb * 1e9)
+    assert (rule and rule.size) == size

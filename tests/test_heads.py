@@ -25,6 +25,7 @@ import mlxspec
 from mlxspec._checkpoint.language_model import open_folder
 from mlxspec._drafters import assistant, mtp, pairing
 from mlxspec._drafters.loading import DraftConfig
+from mlxspec._drafters.vocabulary import whole
 from mlxspec._engine.conversation import Conversation
 
 PAIRS = {name: (name, None) for name in tiny.MTP} | {name: (target, name) for name, target in tiny.ASSISTANTS.items()}
@@ -60,7 +61,7 @@ def test_where_implementations_disagree_the_other_is_reachable(checkpoint, name,
         engine._core.methods[0] = assistant.method(head, engine._core.target, shift=1)
     else:
         engine._core.methods[0] = mtp.method(
-            head, engine._core.target, lambda _: engine._core.target.output_matrix, head.family.other_wiring
+            head, engine._core.target, whole(engine._core.target.output_matrix), head.family.other_wiring
         )
     assert_drafts_match(engine, reference(name), suffix)
     with pytest.raises(AssertionError):

@@ -19,14 +19,27 @@ from .._model.model import FINAL, Model
 
 BITS = 4
 MAX_RARE = 1024  # A sequence's most recent rare tokens are scored, up to this many.
-DEFAULT_SIZE = 65536
-# About one draft token in a hundred is lost to trimming. By default, a step must save more than that share of what
-# the target reads.
-LEAST_SAVING = 0.015
-# The default trimming gives way to the whole matrix while it would have missed more than this share of the recent
-# tokens. Near that share, the rejections cost what trimming saves.
-MAX_MISSED = 0.04
 RECENT = 128
+
+
+@dataclass(frozen=True)
+class Rule:
+    """When a matrix is trimmed by default, and to what size."""
+
+    size: int
+    least_saving: float  # A step must save this share of what the target reads, to make up for lost draft tokens.
+    # The whole matrix is used while more than this share of the recent tokens would have been missed. Near that
+    # share, the rejections cost what trimming saves.
+    max_missed: float
+
+    def trimmed_bytes(self, vocab_size: int, width: int, output_bytes: float) -> float:
+        four_bit_bytes = self.size * width * (BITS + 0.5) / 8  # A group's scale and bias add half a bit.
+        return min(four_bit_bytes, output_bytes * self.size / vocab_size)
+
+
+# A vocabulary gets the first rule that would leave out a third of it. The second is for small targets, of which
+# even a small vocabulary's matrix is a large part.
+RULES = (Rule(65536, least_saving=0.015, max_missed=0.04), Rule(16384, least_saving=0.05, max_missed=0.2))
 
 
 class Logits:
@@ -34,9 +47,6 @@ class Logits:
 
     def __init__(self, matrix: Callable[[mx.array], mx.array]) -> None:
         self.matrix = matrix
-
-    def __call__(self, states: mx.array) -> mx.array:
-        return score([self], [states])[0]
 
     def chosen_matrix(self) -> Callable[[mx.array], mx.array]:
         """The matrix that this sequence's next states go through. Other sequences may choose the same one."""
@@ -77,7 +87,7 @@ class Trimmed:
     size: int
     frequent: nn.Module
     special: list[int]  # Those that are not among the frequent tokens.
-    widens: bool  # Whether it goes back to the whole matrix for text that it does not cover.
+    max_missed: float  # As in `Rule`. At 1, it never goes back to the whole matrix.
     bytes_saved: int  # A step reads this much less than with the whole matrix.
     bytes_copied: int  # It takes this much memory besides the model's.
 
@@ -85,7 +95,7 @@ class Trimmed:
         return _TrimmedLogits(self, tokens)
 
 
-def trim(model: Model, size: int, special: list[int], widens: bool = False) -> Trimmed | None:
+def trim(model: Model, size: int, special: list[int], max_missed: float = 1.0) -> Trimmed | None:
     """Return None if `size` would leave nothing out."""
     if size >= model.vocab_size:
         return None
@@ -98,34 +108,39 @@ def trim(model: Model, size: int, special: list[int], widens: bool = False) -> T
         size,
         frequent,
         special=sorted({token for token in special if size <= token < model.vocab_size})[:MAX_RARE],
-        widens=widens,
+        max_missed=max_missed,
         bytes_saved=model.output_bytes - nbytes,
         bytes_copied=0 if shared else nbytes,
     )
 
 
-def default_trimmed_bytes(vocab_size: int, width: int, output_bytes: float, target_bytes: float) -> float | None:
-    """What a draft step reads of an output matrix that is trimmed by default, or None if trimming would not pay."""
-    four_bit_bytes = DEFAULT_SIZE * width * (BITS + 0.5) / 8  # A group's scale and bias add half a bit.
-    trimmed_bytes = min(four_bit_bytes, output_bytes * DEFAULT_SIZE / vocab_size)
-    pays = vocab_size >= 1.5 * DEFAULT_SIZE and output_bytes - trimmed_bytes >= LEAST_SAVING * target_bytes
-    return trimmed_bytes if pays else None
+def _rule_for(vocab_size: int) -> Rule | None:
+    return next((rule for rule in RULES if vocab_size >= 1.5 * rule.size), None)
+
+
+def default_rule(vocab_size: int, width: int, output_bytes: float, target_bytes: float) -> Rule | None:
+    """The rule by which an output matrix is trimmed, or None if trimming would not pay."""
+    if (rule := _rule_for(vocab_size)) is None:
+        return None
+    saving = output_bytes - rule.trimmed_bytes(vocab_size, width, output_bytes)
+    return rule if saving >= rule.least_saving * target_bytes else None
 
 
 def trim_if_it_pays(model: Model, target: Model, special: list[int]) -> Trimmed | None:
     """This is the default for a drafter that reads `model`'s output matrix once for every draft token."""
-    if model.vocab_size <= DEFAULT_SIZE:
+    if _rule_for(model.vocab_size) is None:
         return None
     try:
         layer = parts.output_layer(model.network)
     except MlxspecError:
         return None  # A draft model of an unusual family still drafts, with its own logits.
     width = model.output_rows(mx.array([0])).shape[1]
-    if "bias" in layer or not default_trimmed_bytes(model.vocab_size, width, model.output_bytes, target.weight_bytes):
+    rule = default_rule(model.vocab_size, width, model.output_bytes, target.weight_bytes)
+    if "bias" in layer or rule is None:
         return None
     if model is not target and not _logits_come_straight_from_the_matrix(model):
         return None
-    return trim(model, DEFAULT_SIZE, special, widens=True)
+    return trim(model, rule.size, special, rule.max_missed)
 
 
 def _logits_come_straight_from_the_matrix(model: Model) -> bool:
@@ -169,7 +184,7 @@ class _TrimmedLogits(Logits):
 
     def chosen_matrix(self) -> Callable[[mx.array], mx.array]:
         self._take_new_tokens()
-        return self.matrix if self.trimmed.widens and self._text_is_outside() else self.trimmed.frequent
+        return self.matrix if self._text_is_outside() else self.trimmed.frequent
 
     def completed(self, product: mx.array, states: mx.array) -> mx.array:
         if product.shape[1] > self.trimmed.size:
@@ -199,7 +214,7 @@ class _TrimmedLogits(Logits):
     def _text_is_outside(self) -> bool:
         recent = min(RECENT, self._seen)
         missed = len(self._missed_at) - bisect.bisect_left(self._missed_at, self._seen - recent)
-        return missed > MAX_MISSED * recent
+        return missed > self.trimmed.max_missed * recent
 
     def rewind(self, length: int) -> None:
         self._seen = min(self._seen, length)

@@ -101,9 +101,12 @@ def _loaded_head(model: Footprint, option: Option, stored_bytes: float) -> Matri
 
 
 def _trimmed(output: Matrix, target: Weights) -> Matrix:
-    """A head that drafts token by token scores only the frequent tokens of a large vocabulary."""
-    nbytes = vocabulary.default_trimmed_bytes(output.outputs, output.inputs, output.nbytes, target.nbytes)
-    return output if nbytes is None else Matrix(output.inputs, vocabulary.DEFAULT_SIZE, vocabulary.BITS, nbytes)
+    """A head that drafts token by token scores only the frequent tokens, where that pays."""
+    rule = vocabulary.default_rule(output.outputs, output.inputs, output.nbytes, target.nbytes)
+    if rule is None:
+        return output
+    nbytes = rule.trimmed_bytes(output.outputs, output.inputs, output.nbytes)
+    return Matrix(output.inputs, rule.size, vocabulary.BITS, nbytes)
 
 
 def _block_head(model: Footprint, option: Option, output: Matrix) -> DrafterCost:
