@@ -55,7 +55,7 @@ def test_a_4_bit_model_lends_its_rows_and_they_give_its_logits(target):
     trimmed = vocabulary.trim(target, SIZE, [])
     assert np.shares_memory(trimmed.frequent.layers[0].weight, target.network.lm_head.weight)
     assert (trimmed.bytes_copied, trimmed.bytes_saved) == (0, target.output_bytes // 2)
-    expected = scores_of(target.output_matrix, target)
+    expected = scores_of(vocabulary.Logits(target.output_matrix), target)
     kept = [*range(SIZE), 200]
     np.testing.assert_allclose(scores_of(trimmed([200]), target)[kept], expected[kept], atol=0.02)
 
