@@ -42,8 +42,8 @@ class Worker:
         self.pool = ModelPool(models, self.memory, self._make_scheduler, limits.idle_seconds)
         self.stopping = False
         self.streams: dict[ReplyStream, ServedModel] = {}
-        # None only wakes the worker.
-        self._arrivals: queue.SimpleQueue[tuple[ReplyStream, ServedModel] | None] = queue.SimpleQueue()
+        # None only wakes the worker. In Python 3.11, a SimpleQueue that wakes just past its timeout waits for ever.
+        self._arrivals: queue.Queue[tuple[ReplyStream, ServedModel] | None] = queue.Queue()
         self._places = threading.BoundedSemaphore(limits.running + limits.waiting)
 
     def _make_scheduler(self, core: EngineCore) -> Scheduler:
