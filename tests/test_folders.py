@@ -118,6 +118,14 @@ def test_the_template_is_found_and_survives_conversion(folder, cli, tmp_path, fi
         assert tokenizer.has_tool_calling
 
 
+def test_spaces_before_punctuation_are_kept_whatever_the_tokenizer_asks(folder):
+    # Without the second setting, transformers would only warn, and only once in a process.
+    insistent = {"clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True}
+    edit_json(folder / "tokenizer_config.json", clean_up_tokenization_spaces=True, **insistent)
+    tokenizer = opened(folder).tokenizer
+    assert tokenizer.decode(tokenizer.encode("cd . ; f(a , b)")) == "cd . ; f(a , b)"
+
+
 @pytest.mark.parametrize(
     ("config", "generation", "expected"),
     [

@@ -51,7 +51,8 @@ def open_tokenizer(folder: Path, name: str, config: Config, trust_remote_code: b
     if not any(any(folder.glob(pattern)) for pattern in VOCABULARY_FILES):
         raise MlxspecError(f"{name} has no tokenizer. {remedy}.")
     eos_tokens = _eos_tokens(folder, name, config)
-    settings: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+    # SmolLM3 and Llama 3 ask for spaces before punctuation to be dropped, which transformers does or warns about.
+    settings: dict[str, Any] = {"trust_remote_code": trust_remote_code, "clean_up_tokenization_spaces": False}
     if template := _processor_template(folder):
         settings["chat_template"] = template
     try:
