@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlx_lm.models import gated_delta, qwen3_5, qwen3_moe, qwen3_next
 from mlx_lm.models.cache import ArraysCache
+from mlx_lm.models.mla import MultiLinear
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchLinear
 from support import linux_only
 
@@ -297,3 +298,19 @@ def test_experts_that_no_kernel_covers_are_named(kernels, notices):
     experts.up_proj = experts.up_proj.to_quantized(32, 4, "mxfp4")
     kernels.load(experts)
     assert "No CPU kernel covers 4-bit mxfp4 layers" in notices.text
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: MultiLinear(64, 64, 2), "latent attention"),
+        (lambda: MultiLinear(64, 64, 2).to_quantized(64, 4), "latent attention"),
+        (lambda: nn.AllToShardedLinear(64, 64), "sharded layers"),
+        (lambda: nn.QuantizedShardedToAllLinear(64, 64), "sharded layers"),
+    ],
+)
+def test_other_matrices_that_no_kernel_covers_are_named(kernels, notices, make, name):
+    kernels.load(nn.Sequential(nn.Linear(64, 64)))
+    assert not notices.text
+    kernels.load(nn.Sequential(make()))
+    assert f"No CPU kernel covers {name}" in notices.text

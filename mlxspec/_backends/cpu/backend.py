@@ -17,7 +17,7 @@ from ..base import CPU_PREFILL_STEP, Backend, FusedHost, PrefillShape
 from . import build, fused, qwen, recurrent
 from .fast import Fast
 from .gradients import Gradients
-from .layers import QUANTIZED, pack, packable
+from .layers import pack, packable, uncovered
 
 
 class CPUBackend(Backend):
@@ -101,8 +101,8 @@ class CPUBackend(Backend):
                 layer.clear()  # This frees the source weights.
                 packed[id(layer)] = layer, parent[key]
             else:
-                if type(layer) in QUANTIZED:
-                    slow.add(f"{layer.bits}-bit {layer.mode} layers (use 4- or 8-bit affine weights)")
+                if name := uncovered(layer):
+                    slow.add(name)
                 _widen(layer)
         _widen(network)
         if slow:

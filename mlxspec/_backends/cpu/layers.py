@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 DENSE = (nn.Linear, nn.Embedding, SwitchLinear)
 QUANTIZED = (nn.QuantizedLinear, nn.QuantizedEmbedding, QuantizedSwitchLinear)
+LATENT = (MultiLinear, QuantizedMultiLinear)
+SHARDED = (nn.AllToShardedLinear, nn.ShardedToAllLinear, nn.QuantizedAllToShardedLinear, nn.QuantizedShardedToAllLinear)
 REALS = (mx.float32, mx.float16, mx.bfloat16)  # in the order of the kernels' `Real`
 MAX_GROUP = 64
 
@@ -31,6 +34,17 @@ def packable(layer: nn.Module) -> bool:
         return False
     # The narrowest gain nothing, and Gemma 3n rewrites its own as it runs.
     return layer.weight.shape[-1] % 2 == 0 and layer.weight.shape[-1] >= 16
+
+
+def uncovered(layer: nn.Module) -> str | None:
+    """Name a layer that cannot be packed, if its matrix is left to MLX's own slow code."""
+    if type(layer) in QUANTIZED:
+        return f"{layer.bits}-bit {layer.mode} layers (use 4- or 8-bit affine weights)"
+    if isinstance(layer, LATENT):
+        return "latent attention's per-head projections"
+    if isinstance(layer, SHARDED):
+        return "sharded layers (run without mlx.launch if the model fits one machine)"
+    return None
 
 
 def _unpack(native: ModuleType, panels: mx.array, layout: Any, rows: int) -> mx.array:
