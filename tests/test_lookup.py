@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support import MARGIN, MLX_BACKEND, PROMPT, SETTINGS, assert_follows, plain, sequence_of
 
 import mlxspec
+from mlxspec._cli.generate import _read_prediction
 from mlxspec._decode.draft import Budget, Source
 from mlxspec._drafters import lookup
 from mlxspec._drafters.text_index import KEYS, LINKS, LONGEST, TextIndex, pack
@@ -163,9 +164,11 @@ def test_generate_takes_a_prediction_as_text_or_as_a_file_from_any_system(checkp
     command = ["generate", "--model", checkpoint("llama"), "--ignore-chat-template", "-p", "a\\nb\\nc\\nd", "-m", 4]
     command += ["--json", "--num-draft-tokens", 2]
     path = tmp_path / "old.txt"
-    path.write_text("a\r\nb\r\nc", encoding="utf-16", newline="")
     assert "prediction" in cli(*command, "--prediction", "a\\nb\\nc").json()["method"]
-    assert "prediction" in cli(*command, "--prediction-file", path).json()["method"]
+    for newline in ("\r\n", "\r"):
+        path.write_text("a\nb\nc", encoding="utf-16", newline=newline)
+        assert _read_prediction(path) == "a\nb\nc"
+        assert "prediction" in cli(*command, "--prediction-file", path).json()["method"]
     cli(*command, "--prediction-file", tmp_path / "missing").refused("Cannot read", "missing")
     cli(*command, "--prediction-file", path, "--prediction", "a").refused("one of the two")
 

@@ -121,7 +121,7 @@ def _read_prediction(path: Path) -> str:
         raise MlxspecError(f"Cannot read --prediction-file {path}: {error.strerror}. Check its path.") from error
     if len(data) > MAX_PREDICTION:
         raise MlxspecError(f"--prediction-file {path} has more than {MAX_PREDICTION:,} bytes. Shorten it.")
-    return decode(data, str(path)).replace("\r\n", "\n")
+    return decode(data, str(path)).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def answer(core: "EngineCore", text: str, colour: bool = False, as_json: bool = False) -> None:
