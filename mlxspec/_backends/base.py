@@ -22,6 +22,8 @@ MAX_SCORE_BYTES = 10**9  # One layer's attention scores for a prefill chunk stay
 TILE = 32  # Metal's quantized matmul works on tiles of this many rows, so 33 rows cost what 64 do.
 EXPERT_TILE = 128  # Its matmul for experts shares their weights between rows only from this many.
 
+KeepRows = Callable[[list[mx.array], list[int], list[int]], list[mx.array]]
+
 
 @dataclass(frozen=True)
 class PrefillShape:
@@ -67,7 +69,7 @@ class Backend:
     max_prefill_step = sys.maxsize
     fused_head_widths: Collection[int] = ()  # Attention on heads this wide never stores a chunk's scores.
     # If it has this, one call commits a tree's path in every unquantized KV cache. See `kv.commit_all`.
-    keep_rows: Callable[[list[mx.array], list[int], list[int]], list[mx.array]] | None = None
+    keep_rows: KeepRows | None = None
 
     def __init__(self) -> None:
         self.fast: Any = mx.fast

@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache, RotatingKVCache
 
+from .._backends.base import KeepRows
 from . import kv
 from .kv import STEP, ChunkedCache, KVQuantization, PlainCache, QuantizedCache, WindowCache, spare_rows
 from .layer_cache import LayerCache, StateCache, is_prefix, recent
@@ -44,7 +45,7 @@ class Cache:
         quantization: KVQuantization | None = None,
         float16: bool = False,
         rerun: "Callable[[mx.array, Cache, int], object] | None" = None,
-        keep_rows: kv.KeepRows | None = None,
+        keep_rows: KeepRows | None = None,
     ) -> None:
         """`stock` is the family's list of empty mlx-lm caches, which only says what kind each layer needs.
 

@@ -1,6 +1,5 @@
 """KV caches for one attention layer: plain, quantized, sliding-window and chunked."""
 
-from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import ChunkedKVCache, create_attention_mask
 
+from .._backends.base import KeepRows
 from . import context
 from .layer_cache import LayerCache, StateCache, is_prefix
 from .state import Snapshot
@@ -21,7 +21,6 @@ QUANTIZED_PARTS = ("words", "scales", "biases")
 # Fused layers write a pass's rows themselves. They are lent the keys, the values, how many rows of these are filled,
 # and the capacity that the buffers must have afterwards.
 Lent = tuple[mx.array, mx.array, int, int]
-KeepRows = Callable[[list[mx.array], list[int], list[int]], list[mx.array]]
 
 
 @dataclass(frozen=True)
