@@ -22,7 +22,7 @@ import mlx.core as mx
 
 import mlxspec
 from mlxspec import _machine
-from mlxspec._bench import suite
+from mlxspec._tools.bench import suite
 
 WORKLOADS = [json.loads(line) for line in Path(__file__).with_name("workloads.jsonl").read_text().splitlines()]
 TOKENS, PROMPT = 96, list(range(1000, 1128))

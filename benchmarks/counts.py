@@ -23,31 +23,33 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from mlxspec._chat.stops import StopStrings
-from mlxspec._checkpoint import catalogue, language_model
+from mlxspec._checkpoint import language_model
 from mlxspec._control.calibration import Calibration
 from mlxspec._control.controller import Controller
 from mlxspec._control.costs import Setup
 from mlxspec._decode import continuation, lattice, unroll
+from mlxspec._decode.detokenizer import Detokenizer
 from mlxspec._decode.draft import Budget, Draft, DrafterSpec
 from mlxspec._decode.loop import Decoder
 from mlxspec._decode.policy import Policy
+from mlxspec._decode.reply import Reply
 from mlxspec._decode.request import Request
 from mlxspec._decode.round import Round
 from mlxspec._decode.sequence import Sequence
+from mlxspec._decode.vocabulary import Spelling, common_prefix_length
 from mlxspec._drafters import lookup
-from mlxspec._drafters.block import BLOCK_FORMATS
+from mlxspec._drafters.block import config as block_config
+from mlxspec._drafters.block.drafter import BLOCK_FORMATS
+from mlxspec._drafters.block.network import BlockHead
+from mlxspec._drafters.heads import quantize
 from mlxspec._drafters.loading import head_method
-from mlxspec._drafters.mtp import MTP
-from mlxspec._heads import block_config, quantize
-from mlxspec._heads.block import BlockHead
-from mlxspec._heads.mtp import FAMILIES, MTPHead
+from mlxspec._drafters.mtp.drafter import MTP
+from mlxspec._drafters.mtp.network import FAMILIES, MTPHead
 from mlxspec._model.capabilities import Capabilities
 from mlxspec._model.model import Model
 from mlxspec._model.probe import Verdict
 from mlxspec._options import Options
-from mlxspec._text.detokenizer import Detokenizer
-from mlxspec._text.reply import Reply
-from mlxspec._text.vocabulary import Spelling, common_prefix_length
+from mlxspec._resolve import catalogue
 from mlxspec._views import view
 
 MODEL = "Qwen/Qwen3.8-27B"

@@ -27,11 +27,13 @@ from tokenizers import Tokenizer, models
 
 import mlxspec
 from mlxspec import _machine
-from mlxspec._checkpoint import catalogue, language_model
+from mlxspec._checkpoint import language_model
+from mlxspec._drafters.heads import quantize
+from mlxspec._drafters.mtp import files as mtp_files
+from mlxspec._drafters.mtp.network import FAMILIES, MTPHead
 from mlxspec._drafters.vocabulary import RULES
-from mlxspec._heads import mtp_files, quantize
-from mlxspec._heads.mtp import FAMILIES, MTPHead
 from mlxspec._model.parts import weight_bytes
+from mlxspec._resolve import catalogue
 
 SHAPES = {"27B": "Qwen/Qwen3.6-27B", "35B-A3B": "Qwen/Qwen3.6-35B-A3B"}
 DEPTH = 3

@@ -16,11 +16,11 @@ import mlx.core as mx
 from compare import table
 
 from mlxspec import _machine
-from mlxspec._bench import arms, bench, plots, runs, suite
 from mlxspec._engine.conversation import Conversation
 from mlxspec._engine.core import EngineCore
 from mlxspec._files import write_text
 from mlxspec._model.state import Snapshot
+from mlxspec._tools.bench import arms, bench, plots, runs, suite
 
 SAMPLED = {"top_k": 20, "top_p": 0.95}  # With temperature 0.7, this is what Qwen recommends.
 

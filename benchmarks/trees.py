@@ -9,11 +9,11 @@ import mlx.core as mx
 from compare import table
 
 from mlxspec import _machine
-from mlxspec._bench import suite
 from mlxspec._decode.draft import Budget
 from mlxspec._decode.loop import Decoder
 from mlxspec._decode.policy import Policy
 from mlxspec._engine.load import load_core
+from mlxspec._tools.bench import suite
 
 # A chain of as many rows takes more draft steps than a tree, so each tree is also timed without its drafting.
 BUDGETS = {"tree of 4": Budget(2, 4), "chain of 4": Budget(4), "tree of 6": Budget(3, 6), "chain of 6": Budget(6)}

@@ -4,16 +4,16 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._decode.reply import Chunk, Result
     from ._engine.engine import Engine
     from ._engine.load import load
     from ._errors import MlxspecError
-    from ._text.reply import Chunk, Result
 
 __version__ = "0.1.0"
 __all__ = ["Chunk", "Engine", "MlxspecError", "Result", "load"]
 
 # Importing mlx-lm takes seconds, which `mlxspec --help` and a mistyped flag should not wait for.
-_HOMES = {"Chunk": "_text.reply", "Result": "_text.reply", "Engine": "_engine.engine", "MlxspecError": "_errors"}
+_HOMES = {"Chunk": "_decode.reply", "Result": "_decode.reply", "Engine": "_engine.engine", "MlxspecError": "_errors"}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,15 +11,15 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 import pytest
-import tiny
 from hypothesis import settings
-from support import BACKENDS, reference
-from tiny import language
+from support import tiny
+from support.oracles import BACKENDS, reference
+from support.tiny import language
 
 from mlxspec._cli.app import run
 from mlxspec._control import calibration
 from mlxspec._control.controller import Controller
-from mlxspec._train import collect, workspace
+from mlxspec._tools.train import collect, workspace
 
 ON_A_REAL_MAC = sys.platform == "darwin"
 

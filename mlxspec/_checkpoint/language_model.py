@@ -15,8 +15,9 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .._errors import MlxspecError, OptionError, brief
 from .._model.config import Config, text_config
+from .._resolve import catalogue
 from .._views import view
-from . import catalogue, files, layout
+from . import files, layout
 from .tokenizer import open_tokenizer
 
 NUMBERED_LAYER = re.compile(r"model\.layers\.(\d+)\.")

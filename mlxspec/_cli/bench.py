@@ -68,9 +68,9 @@ def bench(
         "temps": _listed(temps, "--temps", float, "temp") or [0.0],
         "contexts": _listed(contexts, "--contexts", int, "quantized_kv_start") or [0],
     }
-    from .._bench import bench as run
-    from .._bench import cases, page, peers, suite, tables
     from .._files import write_text
+    from .._tools.bench import bench as run
+    from .._tools.bench import cases, page, peers, suite, tables
 
     named = cases.read(case) if case else {}
     if case and (settings["model"] != flags.DEFAULT_MODEL or settings["draft_model"]):

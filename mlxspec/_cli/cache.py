@@ -27,7 +27,7 @@ def cache(
 ) -> None:
     """Show what mlxspec has stored, or clear the prompt cache on disk."""
     from .. import _machine
-    from .._prompt_cache.folder import CacheFolder, default_path
+    from .._engine.prompt_cache.folder import CacheFolder, default_path
 
     folder = CacheFolder((prompt_cache_dir or default_path()).expanduser())
     if clear or action is Action.clear:

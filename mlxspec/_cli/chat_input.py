@@ -14,9 +14,9 @@ from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
+from .._decoding import decode
 from .._errors import brief, log
 from .._machine import cache_folder
-from .._text.decoding import decode
 from . import terminal
 
 PASTE_MARKS_ON = "\x1b[?2004h"

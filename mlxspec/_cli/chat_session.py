@@ -9,10 +9,10 @@ from threading import Event
 
 from .._chat.events import Reasoning, Text
 from .._chat.parser import OutputParser
+from .._decode.reply import Chunk, Result
 from .._engine.conversation import Conversation
 from .._engine.core import EngineCore
 from .._errors import MlxspecError, as_flag
-from .._text.reply import Chunk, Result
 from . import terminal
 from .chat_input import is_interactive, keys_held, read_turns
 from .reply_view import reply_view

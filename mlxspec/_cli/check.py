@@ -19,7 +19,7 @@ def check(
 ) -> None:
     """Say whether a pairing is healthy, or with no model, whether this machine's back end is. Exits 1 if not."""
     from .. import _machine
-    from .._check import machine, pairing
+    from .._tools.check import machine, pairing
 
     if model is None and settings["draft_model"]:
         raise MlxspecError("--draft-model needs its target. Give that as --model.")

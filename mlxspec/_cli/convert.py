@@ -44,8 +44,8 @@ def convert(
         raise MlxspecError("--q-bits, --q-group-size and --q-mode only apply with -q. Add it, or leave them out.")
     if quant_predicate and q_bits:
         log.info(f"--quant-predicate chooses the model's bits, so --q-bits {q_bits} applies only to a draft head.")
-    from .._checkpoint import catalogue
-    from .._convert.convert import convert as run
+    from .._resolve import catalogue
+    from .._resolve.convert.convert import convert as run
 
     with terminal.progress_bar("Converting", in_bytes=True) as progress:
         run(
@@ -67,9 +67,9 @@ def add_head(
     head_bits: HeadBits = None,
 ) -> None:
     """Give a conversion its MTP head back, downloading only the head."""
-    from .._checkpoint import catalogue
-    from .._convert.add_head import add_head as run
-    from .._route.route import model_alone
+    from .._resolve import catalogue
+    from .._resolve.convert.add_head import add_head as run
+    from .._resolve.route import model_alone
 
     name = model_alone(model)
     with terminal.progress_bar("Fetching the head", in_bytes=True) as progress:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
+from .._chat.prompt import MAX_CHARACTERS, Prompt
+from .._decoding import decode
 from .._errors import MlxspecError, log
 from .._options import MAX_PREDICTION, Options
-from .._text.decoding import decode
-from .._text.prompt import MAX_CHARACTERS, Prompt
 from . import flags, mlx_lm_flags, terminal
 
 if TYPE_CHECKING:
@@ -49,9 +49,9 @@ def generate(
     quantize_activations: mlx_lm_flags.QuantizeActivations = False,
 ) -> None:
     """Answer one prompt."""
-    from .._engine import sharded
     from .._engine.cache_file import CacheFile, CacheFileConversation
     from .._engine.conversation import Conversation
+    from .._engine.distributed import sharded
     from .._engine.load import load_core
 
     quiet = verbose.lower() in NO

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from .._errors import OptionError
-from .._launch.agents import AGENTS
+from .._tools.launch.agents import AGENTS
 from . import serve
 
 # What `launch` does not know belongs to the agent.
@@ -28,8 +28,8 @@ def launch(
 
     The other flags are those of `serve`. Put -- before an argument for the agent that has the name of one of them.
     """
-    from .._launch import run
-    from .._launch.server import Address
+    from .._tools.launch import run
+    from .._tools.launch.server import Address
 
     if given["max_context"] is not None and given["max_context"] < 2:
         raise OptionError("max_context", f"must be at least 2, not {given['max_context']}.")

@@ -10,7 +10,7 @@ from . import flags, terminal
 
 def list_models(as_json: flags.Json = False) -> None:
     """Show the models on disk, each with its drafter or the command that gets one."""
-    from .._route import listing
+    from .._resolve import listing
 
     report = listing.report()
     if as_json:

@@ -33,9 +33,9 @@ def plan(
     as_json: flags.Json = False,
 ) -> None:
     """Say what fits a machine, with which drafter and how fast, without downloading weights."""
-    from .._plan import chips
-    from .._plan.overview import overview
-    from .._plan.plan import plan as make_plan
+    from .._resolve.fit import chips
+    from .._tools.plan.overview import overview
+    from .._tools.plan.plan import plan as make_plan
 
     machine = chips.machine(chip, memory, settings["backend"], gpu_cores)
     if model is None:

@@ -9,7 +9,7 @@ from .._errors import MlxspecError
 from . import chat, flags, generate, terminal
 
 if TYPE_CHECKING:
-    from .._route.route import Route
+    from .._resolve.route import Route
 
 REPLY = [flag.replace(default="model") if flag.name == "sampling" else flag for flag in flags.REPLY]
 
@@ -30,10 +30,10 @@ def run(
     if as_json and prompt is None:
         raise MlxspecError("--json needs a prompt. Give one after the model's name.")
     text = None if prompt is None else generate.read_prompt(prompt)
-    from .._checkpoint import catalogue
     from .._checkpoint.generation_config import recommended_sampling
     from .._engine.load import load_core
-    from .._route.route import choose
+    from .._resolve import catalogue
+    from .._resolve.route import choose
 
     # An original's id names the model, and not a wish for its unquantized weights.
     entry = catalogue.by_id(model)
@@ -54,7 +54,7 @@ def run(
 
 
 def _announce(route: "Route") -> None:
-    from .._route.route import size_in_words
+    from .._resolve.route import size_in_words
 
     lines = [f"{route.summary()}."]
     for step in route.steps:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from typer import Option
 
+from .._decoding import decode
 from .._errors import MlxspecError, as_flag, log
-from .._text.decoding import decode
 from . import flags, mlx_lm_flags
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def _mention_sampling(core: "EngineCore") -> None:
 
 
 def _load(settings: dict[str, Any], chat_template: str, plain_if_none: bool, ranks: Any) -> "EngineCore":
-    from .._engine import sharded
+    from .._engine.distributed import sharded
     from .._engine.load import load_core
 
     core = sharded.load_shard(settings, ranks) if ranks else load_core(**settings)
@@ -137,11 +137,11 @@ def serve(
     model = list(dict.fromkeys(model))
     each = _each_models_settings(settings, model, draft_model or [])
     log.setLevel(log_level.upper())
-    from .._engine import sharded
     from .._engine.batching import CacheSettings
+    from .._engine.distributed import sharded
     from .._engine.load import fetch_target
-    from .._prompt_cache.folder import DEFAULT_BYTES, CacheFolder
-    from .._route.route import resolved
+    from .._engine.prompt_cache.folder import DEFAULT_BYTES, CacheFolder
+    from .._resolve.route import resolved
     from .._serve import server
     from .._serve.guard import Guard
     from .._serve.models import ServedModel

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from .._decode.reply import Chunk, Result
 from .._progress import Progress
-from .._text.reply import Chunk, Result
 
 
 class _ErrorConsole(Console):

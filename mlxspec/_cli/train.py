@@ -29,7 +29,7 @@ def train(
     head_bits: Annotated[int, Option(help="Bits for the head; 16 leaves it unquantized.")] = 8,
 ) -> None:
     """Train a draft head for a model. If it is interrupted, the same command resumes it."""
-    from .._train.train import train as run
+    from .._tools.train.train import train as run
 
     output = Path(os.path.expanduser(output))
     run(settings, method, draft_model, output, minutes, prompts, head_bits, terminal.errors.print)

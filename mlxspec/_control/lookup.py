@@ -8,7 +8,7 @@ from .._decode.continuation import find
 from .._decode.draft import Budget, Continuation, DrafterSpec, Source
 from .._decode.request import Request
 from .._decode.round import Plan
-from .._text.vocabulary import common_prefix_length
+from .._decode.vocabulary import common_prefix_length
 from .acceptance import AcceptanceRates
 from .choice import PLAIN, Choice, RoundCost
 

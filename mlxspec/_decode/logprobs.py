@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from .._text.reply import Logprobs
+from .reply import Logprobs
 
 
 def logprobs(logits: mx.array, tokens: list[int], alternatives: int) -> list[Logprobs]:

@@ -6,9 +6,9 @@ from enum import Enum, auto
 from functools import partial
 
 from .._options import Options
-from .._text.reply import Chunk, Reply
 from .constraint import ConstrainedSampler, Constraint
 from .draft import Source
+from .reply import Chunk, Reply
 from .sampling import Sampler
 from .sequence import Sequence
 from .stats import DraftStats

@@ -7,9 +7,9 @@ import mlx.core as mx
 from .._model.cache import KVQuantization
 from .._model.model import Model
 from .._model.state import Snapshot
-from .._text.vocabulary import common_prefix_length
 from .draft import DrafterSpec
 from .drafter_set import DrafterSet, Hidden
+from .vocabulary import common_prefix_length
 
 
 class Sequence:

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+from .._decode.detokenizer import Detokenizer
 from .._decode.draft import Budget, Draft, DrafterSpec
 from .._decode.sampling import Sampler
+from .._decode.vocabulary import REPLACEMENT, Spelling, common_prefix_length, known_ids
 from .._model.cache import Cache
 from .._options import Options
-from .._text.detokenizer import Detokenizer
-from .._text.vocabulary import REPLACEMENT, Spelling, common_prefix_length, known_ids
 from .batched import BatchedDrafter
 
 CONTEXT = 16  # This many characters before some text can affect how it is tokenized.

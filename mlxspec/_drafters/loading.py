@@ -8,20 +8,22 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from .._checkpoint import catalogue, files, hub, language_model
+from .._checkpoint import files, language_model
 from .._checkpoint.language_model import LanguageModel
 from .._decode.draft import DrafterSpec
+from .._decode.vocabulary import difference
 from .._errors import MlxspecError, OptionError, TokenizerMismatchError, log
-from .._heads import mtp_files, quantize
-from .._heads.head import HeadCheckpoint
 from .._model.model import Model
 from .._model.parts import signature, weight_bytes
 from .._quantization import UNQUANTIZED
-from .._text.vocabulary import difference
+from .._resolve import catalogue, hub
+from .._resolve.fetch import fetch
 from . import cross_tokenizer, draft_model, vocabulary
-from .fetch import fetch
-from .head_format import HeadFormat
-from .mtp import MTP
+from .heads import quantize
+from .heads.head import HeadCheckpoint
+from .heads.head_format import HeadFormat
+from .mtp import files as mtp_files
+from .mtp.drafter import MTP
 from .registry import build_head, read_head
 
 LARGEST_SHARE = 1 / 3  # A draft model with more than this share of the target's weights rarely pays.

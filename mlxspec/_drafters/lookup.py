@@ -15,8 +15,8 @@ from typing import NamedTuple
 from .._decode.draft import Budget, Continuation, Draft, Drafter, DrafterSpec, Source
 from .._decode.sampling import Sampler
 from .._decode.unroll import Node, as_draft
+from .._decode.vocabulary import common_prefix_length
 from .._model.cache import Cache
-from .._text.vocabulary import common_prefix_length
 from .text_index import BREAK, LONGEST, TextIndex, pack
 
 CAPACITY = 2**18  # When earlier replies have more tokens than this, the older half is forgotten.

@@ -3,13 +3,13 @@
 import shlex
 from typing import Any
 
-from .._checkpoint import catalogue
 from .._checkpoint.language_model import LanguageModel
 from .._errors import MlxspecError, OptionError, log
-from .._heads import mtp_files
 from .._options import METHODS
+from .._resolve import catalogue
 from .loading import Candidate, DraftConfig, head_candidate, open_drafter
-from .mtp import MTP
+from .mtp import files as mtp_files
+from .mtp.drafter import MTP
 from .registry import LOOKUPS
 
 

@@ -5,22 +5,23 @@ from pathlib import Path
 
 import mlx.nn as nn
 
-from .._checkpoint import files, hub, inventory, pickled
+from .._checkpoint import files, pickled
 from .._checkpoint.language_model import LanguageModel, read_config
 from .._errors import MlxspecError, brief
-from .._heads import block_kinds
-from .._heads.head import HeadCheckpoint
-from .._heads.identity import FINGERPRINT_KEY, require_same_target
 from .._model.config import Config
 from .._model.parts import final_norm
+from .._resolve import hub, inventory
 from .._views import view
 from . import lookup
-from .assistant import ASSISTANT
-from .block import BLOCK_FORMATS
-from .eagle import EAGLE, EAGLE3, PEAGLE
-from .head_format import HeadFormat
-from .medusa import MEDUSA
-from .mtp import MTP
+from .assistant.drafter import ASSISTANT
+from .block import kinds as block_kinds
+from .block.drafter import BLOCK_FORMATS
+from .eagle.drafter import EAGLE, EAGLE3, PEAGLE
+from .heads.head import HeadCheckpoint
+from .heads.head_format import HeadFormat
+from .heads.identity import FINGERPRINT_KEY, require_same_target
+from .medusa.drafter import MEDUSA
+from .mtp.drafter import MTP
 
 LOOKUPS = {"ngram": lookup.ngram, "suffix": lookup.suffix}  # These need no weights, so every engine has them.
 # A checkpoint belongs to the first of these that recognises it.

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from .._errors import OptionError, log
 from .._model import fingerprint
 from .._options import Options
-from .._prompt_cache import block_file
-from .._prompt_cache.disk import DiskTier
-from .._prompt_cache.folder import CacheFolder
-from .._prompt_cache.prefix import PrefixCache
 from .admission import Limits
 from .core import EngineCore, kv_quantization
-from .lockstep import Follower, Leader
+from .distributed.lockstep import Follower, Leader
 from .memory import Footprint, MemoryBudget
+from .prompt_cache import block_file
+from .prompt_cache.disk import DiskTier
+from .prompt_cache.folder import CacheFolder
+from .prompt_cache.prefix import PrefixCache
 from .scheduler import Scheduler
 
 TOKENIZER_BYTES = 1000  # A tokenizer and its grammar tables take about this much for each token.

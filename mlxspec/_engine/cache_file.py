@@ -13,14 +13,14 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import cache as stock
 
+from .._chat.prompt import EncodedPrompt, Prompt
 from .._errors import MlxspecError, OptionError, brief, log
 from .._model.kv import QUANTIZED_PARTS
 from .._model.state import Snapshot
 from .._options import Options
-from .._prompt_cache.last import LastSequence
-from .._text.prompt import EncodedPrompt, Prompt
 from .conversation import Conversation
 from .core import EngineCore, kv_quantization
+from .prompt_cache.last import LastSequence
 
 REMEDY = "Write it again with mlx_lm.cache_prompt."
 

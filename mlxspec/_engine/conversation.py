@@ -9,18 +9,18 @@ from typing import Any
 
 import mlx.core as mx
 
+from .._chat.prompt import EncodedPrompt, Prompt
+from .._decode.reply import Chunk, Result
 from .._decode.request import Request, Status
 from .._decode.sharded import broadcast
 from .._errors import MlxspecError
 from .._machine import wired_memory
 from .._progress import Progress
-from .._prompt_cache.last import LastSequence
-from .._text.prompt import EncodedPrompt, Prompt
-from .._text.reply import Chunk, Result
 from .admission import Limits
 from .batching import CacheSettings, make_scheduler
 from .core import EngineCore
 from .memory import MemoryBudget, resident_limit
+from .prompt_cache.last import LastSequence
 from .scheduler import Scheduler
 
 

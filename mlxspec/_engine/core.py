@@ -7,16 +7,21 @@ from typing import Any
 
 import mlx.core as mx
 
-from .._chat.grammar import Demands
+from .._chat.grammar.demands import Demands
+from .._chat.prompt import EncodedPrompt, Prompt, PromptEncoder
+from .._chat.rules import ReplyRules
 from .._chat.tools import Tool
 from .._checkpoint import generation_config
 from .._checkpoint.language_model import LanguageModel
 from .._control.calibration import Calibration
 from .._control.controller import Controller
 from .._control.costs import Setup
+from .._decode import vocabulary
+from .._decode.detokenizer import Detokenizer
 from .._decode.draft import Budget, DrafterSpec
 from .._decode.loop import Decoder
 from .._decode.policy import Policy
+from .._decode.reply import Reply
 from .._decode.request import Request
 from .._decode.sequence import Sequence
 from .._decode.sharded import ShardedDecoder
@@ -26,11 +31,6 @@ from .._errors import OptionError, log
 from .._model.cache import KVQuantization
 from .._model.model import Model
 from .._options import Options
-from .._text import vocabulary
-from .._text.detokenizer import Detokenizer
-from .._text.prompt import EncodedPrompt, Prompt, PromptEncoder
-from .._text.reply import Reply
-from .._text.rules import ReplyRules
 
 FORBIDDING = -1e4  # This bias keeps a token from being sampled, and fits in 16 bits.
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .._text.prompt import Prompt
-from .._text.reply import Chunk, Result
+from .._chat.prompt import Prompt
+from .._decode.reply import Chunk, Result
 from .conversation import Conversation, generate, generate_many
 from .core import EngineCore
 

@@ -13,8 +13,9 @@ import mlx.core as mx
 
 from .. import _backends as backends
 from .. import _machine
-from .._checkpoint import hub, language_model
+from .._checkpoint import language_model
 from .._checkpoint.language_model import LanguageModel
+from .._decode import vocabulary
 from .._drafters import pairing
 from .._drafters.loading import DraftConfig
 from .._drafters.registry import LOOKUPS, format_of
@@ -23,8 +24,7 @@ from .._model.model import Model
 from .._model.parts import recast, weight_bytes
 from .._options import Options
 from .._quantization import BITS
-from .._route import route
-from .._text import vocabulary
+from .._resolve import hub, route
 from .core import EngineCore
 from .engine import Engine
 

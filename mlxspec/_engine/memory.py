@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from .. import _machine
 from .._decode.sequence import Sequence
-from .._prompt_cache.base import PromptCache
+from .prompt_cache.base import PromptCache
 
 PROCESS_BYTES = 300 * 10**6  # Python and its libraries take about this much.
 # A pass's own arrays get this share of the limit, within these bounds.

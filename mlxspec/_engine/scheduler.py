@@ -10,9 +10,9 @@ from .._decode.loop import Decoder
 from .._decode.request import Request, Status
 from .._decode.sequence import Sequence
 from .._errors import MlxspecError, brief, log
-from .._prompt_cache.base import PromptCache
 from .admission import Admission, Limits
 from .memory import MemoryBudget
+from .prompt_cache.base import PromptCache
 
 # In a responsive scheduler, a prefill chunk should take this many seconds while replies wait for it,
 CHUNK_SECONDS = 0.25

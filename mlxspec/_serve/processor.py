@@ -8,15 +8,15 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from .._chat.events import ReplyEvent, Text
-from .._chat.grammar import Demands
+from .._chat.grammar.demands import Demands
 from .._chat.parser import OutputParser
+from .._chat.prompt import EncodedPrompt
+from .._decode.reply import Chunk, Logprobs
 from .._decode.request import Request
+from .._decode.vocabulary import common_subsequence_length
 from .._engine.core import EngineCore
 from .._errors import ContextLengthError, MlxspecError
 from .._options import Options
-from .._text.prompt import EncodedPrompt
-from .._text.reply import Chunk, Logprobs
-from .._text.vocabulary import common_subsequence_length
 from .chat_request import ChatRequest, End, Event, Json, Refusal
 
 MAX_STOPS = 32

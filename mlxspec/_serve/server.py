@@ -8,7 +8,7 @@ from collections.abc import Callable
 import mlx.core as mx
 import uvicorn
 
-from .._engine.lockstep import Follower, Leader
+from .._engine.distributed.lockstep import Follower, Leader
 from .._errors import MlxspecError, brief, log
 from .._machine import wired_memory
 from .chat_request import Refusal

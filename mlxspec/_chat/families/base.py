@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 
 from ..call_writer import CallWriter
-from ..lark import Lark
+from ..grammar.lark import Lark
 from ..reasoning import ReasoningMarkers
 from ..scanner import NEVER, Reader, Scanner
 from ..tools import Json, Tool

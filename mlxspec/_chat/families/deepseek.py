@@ -12,7 +12,7 @@
 from .. import history
 from ..braces import Braces
 from ..call_writer import CallWriter, to_json
-from ..lark import Lark, quoted
+from ..grammar.lark import Lark, quoted
 from ..reasoning import ReasoningMarkers
 from ..scanner import GAP, Reader, Scanner, compiled
 from ..tools import Json

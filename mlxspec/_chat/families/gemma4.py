@@ -9,7 +9,7 @@ from typing import Any
 from .. import history, schemas
 from ..braces import Braces
 from ..call_writer import CallWriter, to_json
-from ..lark import Lark, quoted, regex
+from ..grammar.lark import Lark, quoted, regex
 from ..reasoning import ReasoningMarkers
 from ..scanner import GAP, Malformed, Reader, Scanner, Sink, literal
 from ..tools import Json

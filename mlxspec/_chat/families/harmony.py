@@ -7,7 +7,7 @@
 from .. import history, schemas
 from ..braces import Braces
 from ..call_writer import CallWriter, to_json
-from ..lark import Lark
+from ..grammar.lark import Lark
 from ..reasoning import ReasoningMarkers
 from ..scanner import Reader, Scanner
 from ..tools import Json

@@ -3,7 +3,7 @@
 from .. import schemas
 from ..braces import Braces
 from ..call_writer import CallWriter, read_literal, to_json
-from ..lark import UNENFORCED, Lark, quoted
+from ..grammar.lark import UNENFORCED, Lark, quoted
 from ..scanner import GAP, Malformed, Reader, Scanner, literal
 from ..tools import Json, Tool
 from .base import Family

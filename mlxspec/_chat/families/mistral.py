@@ -9,7 +9,7 @@ import hashlib
 from .. import history
 from ..braces import Braces
 from ..call_writer import CallWriter, to_json
-from ..lark import Lark
+from ..grammar.lark import Lark
 from ..scanner import GAP, NEVER, Reader, Scanner
 from ..tools import Json
 from .base import Family

@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import schemas
 from ..call_writer import CallWriter, to_json
-from ..lark import Lark, quoted, regex
+from ..grammar.lark import Lark, quoted, regex
 from ..raw_text import Delimiters, read_raw
 from ..scanner import Match, Reader, Scanner, literal
 from ..tools import Json

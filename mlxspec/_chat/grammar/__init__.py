@@ -1,0 +1,1 @@
+"""Grammars: building them from schemas and tools, and holding a reply to them."""

@@ -1,0 +1,1 @@
+"""What all kinds of head share."""

@@ -1,0 +1,39 @@
+"""What a file in this folder declares so that its kind of head can be found, loaded and converted."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..._checkpoint.language_model import LanguageModel
+from ..._decode.draft import DrafterSpec
+from ..._model.config import Config, text_config
+from ..._model.model import Model
+from ..vocabulary import Scorer
+from .head import HeadCheckpoint
+from .layers import TargetShape, flat_config
+
+
+@dataclass(frozen=True)
+class HeadFormat:
+    name: str
+    recognises: Callable[[Config, set[str]], bool]  # It gets the config, and the tensors' names if known.
+    build: Callable[[HeadCheckpoint, LanguageModel | None], Any]  # It checks the network. `convert` has no target.
+    method: Callable[[Any, Model, Scorer], DrafterSpec]
+    shares_output: Callable[[Any], bool] = lambda head: "lm_head" not in head
+    overflows_float16: bool = False  # Beside a float16 target, such a head computes in bfloat16.
+
+
+def named(config: Config, word: str) -> bool:
+    """Whether a config's class or `speculators` type has `word` in it."""
+    return word in f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
+
+
+def target_shape(stored: HeadCheckpoint, target: LanguageModel | None) -> TargetShape:
+    """Without a target, this is a shape that the head says it fits."""
+    if target is not None:
+        text = text_config(target.config)
+        width = text.get("hidden_size") or text["n_embd"]
+        return TargetShape(width, len(target.network.layers), text["vocab_size"])
+    own = flat_config(stored.config)
+    width = own.get("target_hidden_size") or own["hidden_size"]
+    return TargetShape(width, own.get("num_target_layers", 10_000), own["vocab_size"])

@@ -1,0 +1,93 @@
+"""Where MTP heads are kept: in the target's shards, in a side file, or in a repository of their own."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import mlx.core as mx
+
+from ..._checkpoint import files
+from ..._machine import cache_folder
+from ..._model.config import Config, text_config
+from ..._resolve import hub, lm_studio
+from ..heads.head import HeadCheckpoint, Tensors
+from ..heads.identity import FINGERPRINT_KEY, fingerprint
+from .network import FAMILIES
+from .norms import MEANS_KEY, means
+
+SIDE_FILE = "mtp.safetensors"  # mlx-lm loads only model*.safetensors, so it never sees this file.
+FINAL_NORM = re.compile(r"(model\.language_model|language_model\.model|model)\.norm\.weight")
+# Some checkpoints give the head copies of the target's matrices. It shares the target's instead.
+COPIES = ("embed_tokens.", "shared_head.head.", "lm_head.")
+
+
+def declares_head(config: Config) -> bool:
+    """Whether the original of this model has an MTP head. A conversion that lost the head keeps the config's keys."""
+    text = text_config(config)
+    # Qwen3-Next has a head, though its config has no key for one.
+    layers = text.get("mtp_num_hidden_layers", text.get("num_nextn_predict_layers", 1))
+    return config.get("model_type") in FAMILIES and bool(layers)
+
+
+def head_prefix(config: Config) -> re.Pattern[str]:
+    """Matches the part of a tensor's name that marks it as the head's."""
+    original = FAMILIES[config["model_type"]].prefix.format(depth=text_config(config)["num_hidden_layers"])
+    return re.compile(rf"(?:[\w.]*\.)?mtp\.|{re.escape(original)}")
+
+
+def is_head_tensor(config: Config) -> Callable[[str], bool]:
+    prefix = head_prefix(config)
+    return lambda name: bool((match := prefix.match(name)) and not name.startswith(COPIES, match.end()))
+
+
+def added_head_path(name: str) -> Path:
+    """Returns where `add-head` puts the head. The Hub's cache and LM Studio's folders are not ours to write in."""
+    name = hub.known_as(name)
+    if hub.is_local(name):
+        folder = Path(name).expanduser()
+        if not lm_studio.owns(folder):
+            return folder / SIDE_FILE
+        name = "/".join(["lm-studio", *folder.absolute().parts[-2:]])
+    return cache_folder() / "heads" / name.replace("/", "--") / SIDE_FILE
+
+
+def find(folder: Path, name: str, config: Config) -> HeadCheckpoint | None:
+    """Returns the head that comes with a model. Only tensors count, since a config may declare a lost head."""
+    if config.get("model_type") not in FAMILIES:
+        return None
+    # What `add-head` wrote comes first, since it may be the replacement for a head that cannot be used.
+    if (added := added_head_path(name)).exists():
+        return HeadCheckpoint.read(str(added), config, [added])
+    if paths := files.side_files(folder):
+        return HeadCheckpoint.read(str(paths[0]), config, paths)
+    shards = files.weight_files(folder)
+    inside = HeadCheckpoint.read(name, config, shards, is_head_tensor(config))
+    if not inside.tensors:
+        return None
+    # As in mlx-lm, a Qwen checkpoint is an original if its convolutions are not yet transposed.
+    entries = (item for shard in shards for item in files.header(shard).tensors.items())
+    inside.original = any(key.endswith("conv1d.weight") and entry.shape[-1] != 1 for key, entry in entries)
+    return inside
+
+
+def note_target(stored: HeadCheckpoint, paths: list[Path], config: Config) -> None:
+    """Records which model a head came with, from that model's own files."""
+    for norm in HeadCheckpoint.read(stored.where, config, paths, FINAL_NORM.fullmatch).tensors.values():
+        norm = norm.astype(mx.float32)
+        if stored.original and FAMILIES[config["model_type"]].norms_less_one:
+            norm = norm + 1
+        stored.metadata[FINGERPRINT_KEY] = json.dumps(fingerprint(norm))
+
+
+def describe(head: Tensors, final_norm: mx.array) -> dict[str, str]:
+    """Returns metadata by which a later load checks the head's target, and that its norms were not shifted since."""
+    return {FINGERPRINT_KEY: json.dumps(fingerprint(final_norm)), MEANS_KEY: json.dumps(means(head))}
+
+
+def save(path: Path, tensors: Tensors, description: dict[str, str]) -> None:
+    """Writes format 1, which has Qwen's tensor names for every family, and norm weights as they are used."""
+    for tensor in tensors.values():
+        mx.eval(tensor)
+    metadata = {"format": "mlx", files.FORMAT_KEY: str(files.FORMAT_VERSION), **description}
+    mx.save_safetensors(str(path), {f"mtp.{name}": tensor for name, tensor in tensors.items()}, metadata)

@@ -1,0 +1,1 @@
+"""One model on several processes, each of which holds a shard of it."""

@@ -1,0 +1,44 @@
+"""The cache of a single conversation. It rewinds the last sequence in place, and so never copies a KV cache."""
+
+from collections.abc import Callable
+
+from ..._decode.request import Request
+from ..._decode.sequence import Sequence
+from .base import PromptCache
+
+
+class LastSequence(PromptCache):
+    def __init__(self, new_sequence: Callable[[], Sequence]) -> None:
+        self.new_sequence = new_sequence
+        self.sequence: Sequence | None = None
+
+    def reusable(self, prompt: list[int]) -> int:
+        return self.sequence.reusable(prompt) if self.sequence else 0
+
+    def take(self, request: Request, most: int | None = None) -> Sequence:
+        sequence = self.sequence or self.new_sequence()
+        self.sequence = None
+        sequence.resume(request.context if most is None else request.context[: most + 1])
+        return sequence
+
+    def checkpoints(self, request: Request) -> set[int]:
+        return set(request.checkpoints) if request.sequence.needs_checkpoints else set()
+
+    def after_chunk(self, request: Request) -> None:
+        if request.sequence.cache.length in self.checkpoints(request):
+            request.sequence.checkpoint()
+
+    def put(self, request: Request, sequence: Sequence | None) -> None:
+        self.sequence = sequence
+
+    def shrink(self, nbytes: float) -> None:
+        if self.nbytes > nbytes:
+            self.sequence = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.sequence.nbytes if self.sequence else 0
+
+    @property
+    def conversations(self) -> int:
+        return 1 if self.sequence else 0

@@ -1,1 +1,0 @@
-"""Draft heads: networks that work only beside their target, and their checkpoints."""

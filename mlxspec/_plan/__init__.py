@@ -1,1 +1,0 @@
-"""`mlxspec plan`: what fits a machine, from configs alone."""

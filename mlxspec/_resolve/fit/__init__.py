@@ -1,0 +1,1 @@
+"""What a model and its drafter need of a machine: memory, and time."""

@@ -1,0 +1,326 @@
+"""Resolves a path or a Hub id to a local folder, downloading it if need be.
+
+A Hub id is `owner/name`, or `owner/name@revision` for a branch, a tag or a commit.
+"""
+
+import errno
+import glob
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from huggingface_hub import HfApi, RepoFile, constants, errors, get_cached_repo_tree, hf_hub_url, snapshot_download
+from huggingface_hub.utils import tqdm
+
+from .._checkpoint import files, layout
+from .._errors import MlxspecError, brief, log
+from .._files import write_text
+from . import catalogue, transfer
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "disable": True})
+
+
+def split(name: str) -> tuple[str, str]:
+    """Returns a Hub id's repository and revision."""
+    repo, _, revision = name.partition("@")
+    return repo, revision or constants.DEFAULT_REVISION
+
+
+def is_local(name: str) -> bool:
+    """Whether `name` means a path. A path that is not there is an error, never a Hub id."""
+    if name and os.path.exists(os.path.expanduser(name)):
+        return True
+    if name.lower().endswith(".gguf"):
+        raise MlxspecError(f"{name} is a GGUF file. {files.GGUF_REMEDY}")
+    repo, _ = split(name)
+    if not repo or repo.startswith(("/", ".", "~")) or repo.count("/") > 1:
+        raise MlxspecError(f"There is no folder {name!r}. Give a model's folder, or a Hub id such as owner/name.")
+    return False
+
+
+def _status(error: BaseException | None) -> int | None:
+    """Returns the HTTP status behind an error. The Hub client wraps some in a "not in the cache" error."""
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code
+    return _status(error.__cause__) if error else None
+
+
+def _did_you_mean(name: str) -> str:
+    similar = [] if "/" in name else catalogue.similar_short_names(name)
+    return f" Similar short names: {', '.join(similar)}." if similar else ""
+
+
+def is_not_found(error: MlxspecError) -> bool:
+    """Whether the Hub answered that it has no such repository."""
+    return type(error.__cause__) is errors.RepositoryNotFoundError
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turns the Hub client's failures into our errors."""
+    try:
+        yield
+    except MlxspecError:
+        raise
+    except errors.GatedRepoError as error:
+        raise MlxspecError(f"{name} is gated. Accept its terms on its Hub page, then run `hf auth login`.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise MlxspecError(
+            f"{name} is neither a folder here nor a model on the Hub. Check the spelling; for a private model, "
+            f"run `hf auth login`.{_did_you_mean(name)}"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        repo, revision = split(name)
+        raise MlxspecError(f"{repo} has no revision {revision!r}. After @, give a branch, tag or commit.") from error
+    except Exception as error:  # The HTTP client's exceptions differ between releases of the Hub client.
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+            message = f"Cannot store {name}: {error.strerror}. Free some space, or set HF_HOME to another disk."
+        elif _status(error) == 401:
+            message = f"The Hub does not accept your token for {name}. Run `hf auth login` again, or unset HF_TOKEN."
+        elif _status(error) == 403:
+            message = (
+                f"The Hub refused access to {name} (403). Give your token permission to read this repository, "
+                "or run `hf auth login` with another token."
+            )
+        else:
+            message = (
+                f"{name} is not a folder here, and the Hub did not supply it ({brief(error, 160)}). Check the name "
+                f"and the connection, then run the command again.{_did_you_mean(name)}"
+            )
+        raise MlxspecError(message) from error
+
+
+def _cache() -> Path:
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve()
+
+
+def _storage(name: str) -> Path:
+    """Returns the repository's folder in the Hub client's cache."""
+    repo, _ = split(name)
+    return _cache() / f"models--{repo.replace('/', '--')}"
+
+
+def _repo_in(storage: Path) -> str:
+    return storage.name.removeprefix("models--").replace("--", "/")
+
+
+def known_as(name: str) -> str:
+    """Returns the repository whose snapshot in the cache is at this path, and any other name as it is."""
+    path = Path(name)
+    is_snapshot = path.match("models--*/snapshots/*") and path.parents[2] == _cache()
+    return _repo_in(path.parents[1]) if is_snapshot else name
+
+
+def cached_names() -> list[str]:
+    """Returns the Hub ids in the cache. A repository that is there only at other revisions has one for each commit."""
+    names = []
+    for storage in sorted(_cache().glob("models--*/")):
+        repo = _repo_in(storage)
+        if _ref(repo).exists():
+            names.append(repo)
+        else:
+            names += [f"{repo}@{snapshot.name}" for snapshot in sorted(storage.glob("snapshots/*/"))]
+    return names
+
+
+def _ref(name: str) -> Path:
+    """Returns the file in which the Hub client notes the commit that a revision means when it is offline."""
+    _, revision = split(name)
+    return _storage(name) / "refs" / revision
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The files of a repository at one commit, so that a push during a download cannot mix two versions."""
+
+    name: str
+    commit: str
+    sizes: dict[str, int]
+    blob_ids: dict[str, str]  # These change only with a file's content.
+
+    @property
+    def repo(self) -> str:
+        return split(self.name)[0]
+
+    @property
+    def folder(self) -> Path:
+        return _storage(self.name) / "snapshots" / self.commit
+
+    def url(self, file: str) -> str:
+        return hf_hub_url(self.repo, file, revision=self.commit)
+
+    def small_files(self, with_code: bool = False) -> list[str]:
+        code = layout.CODE if with_code else []
+        return layout.matching(self.sizes, [*layout.CONFIG_AND_TOKENIZER, "README.md", *code])
+
+    def weight_map(self) -> dict[str, str]:
+        self.download(layout.matching(self.sizes, [layout.INDEX]))
+        return files.weight_map(self.folder)
+
+    def weight_files(self) -> list[str]:
+        """Returns the model's shards, and its head's side files."""
+        return layout.weight_files(self.sizes, self.weight_map()) + layout.side_files(self.sizes)
+
+    def missing_bytes(self, names: list[str]) -> int:
+        """Returns how much of these files is still to be downloaded."""
+        return sum(download.size - download.done for download in self._downloads(names))
+
+    def download(self, names: list[str]) -> Path:
+        """Downloads small files, quietly."""
+        self._snapshot_download(names, dry_run=False)
+        return self.folder
+
+    def preview(self, patterns: list[str]) -> Path:
+        """Downloads the small files that match. An older commit may have the weights, so it stays the offline one."""
+        self.download(layout.matching(self.sizes, patterns))
+        if _cached_commit(self.name) is None:
+            self.use_offline()
+        return self.folder
+
+    def download_weights(self, names: list[str]) -> Path:
+        """Downloads large files, with a progress bar. After an interruption it goes on from the byte it reached."""
+        if not self._absent(names):  # A cache that has everything may be read-only.
+            return self.folder
+        storage = _storage(self.name)
+        with FileLock(storage.parent / ".locks" / storage.name / "mlxspec.lock"):
+            if downloads := self._downloads(names):
+                missing = sum(download.size - download.done for download in downloads)
+                require_disk(storage, missing, f"Downloading {self.name}", "or set HF_HOME to a larger disk")
+                log.info(f"Downloading {missing / 1e9:.2f} GB of {self.name}.")
+                with explained(self.name):
+                    transfer.finish_all(downloads, self.repo)
+            return self.download(names)
+
+    def _absent(self, names: list[str]) -> list[str]:
+        return [name for name in names if not (self.folder / name).exists()]
+
+    def _downloads(self, names: list[str]) -> list[transfer.Download]:
+        """A file that an earlier commit shares is in the cache already, and two equal files are fetched once."""
+        planned = self._snapshot_download(names, dry_run=True)
+        by_blob = {self.blob_ids[file.filename]: file.filename for file in planned if file.will_download}
+        blobs = _storage(self.name) / "blobs"
+        return [
+            transfer.Download(self.url(name), self.sizes[name], blobs / f"{blob_id}.mlxspec.incomplete")
+            for blob_id, name in by_blob.items()
+        ]
+
+    def _snapshot_download(self, names: list[str], dry_run: bool) -> Any:
+        patterns = [glob.escape(name) for name in self._absent(names)]
+        if not patterns:
+            return []
+        with explained(self.name):
+            return snapshot_download(
+                self.repo, revision=self.commit, allow_patterns=patterns, tqdm_class=_NoBar, dry_run=dry_run
+            )
+
+    def use_offline(self) -> None:
+        """Makes this commit the one that the revision means offline, for mlx-lm too. The cache may be read-only."""
+        if not self.commit.startswith(split(self.name)[1]) and _cached_commit(self.name) != self.commit:
+            with suppress(OSError):
+                write_text(_ref(self.name), self.commit)
+
+
+def listing(name: str) -> Listing:
+    """Asks the Hub what a repository holds now. Nothing is downloaded."""
+    repo, revision = split(name)
+    api = HfApi()
+    with explained(name):
+        commit = str(api.model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha)
+        tree: Any
+        try:
+            tree = get_cached_repo_tree(repo, revision=commit)
+        except errors.CachedRepoTreeNotFoundError:
+            tree = api.list_repo_tree(repo, revision=commit, recursive=True)
+        entries = [entry for entry in tree if isinstance(entry, RepoFile)]
+    sizes = {entry.path: entry.size for entry in entries}
+    return Listing(name, commit, sizes, {entry.path: entry.blob_id for entry in entries})
+
+
+def _cached_commit(name: str) -> str | None:
+    return _ref(name).read_text().strip() if _ref(name).is_file() else None
+
+
+def cached(name: str) -> Path | None:
+    """Returns the folder of a Hub id in the cache, with no network. Its download may be unfinished."""
+    snapshots = sorted(_storage(name).glob("snapshots/*/"), key=os.path.getmtime, reverse=True)
+    commit = _cached_commit(name) or split(name)[1]
+    folder = next((snapshot for snapshot in snapshots if snapshot.name.startswith(commit)), None)
+    if "@" in name or not _ref(name).exists() or (folder and files.is_complete(folder)):
+        return folder
+    # Any tool that reads one file of a newer commit moves the ref there, away from the weights.
+    named = {ref.read_text().strip() for ref in _storage(name).glob("refs/**/*") if ref.is_file()}
+    for snapshot in snapshots:
+        if snapshot.name not in named and files.is_complete(snapshot):
+            log.info(f"The newest commit of {name} is not in the cache, so commit {snapshot.name[:8]} is used.")
+            return snapshot
+    return folder
+
+
+def _listing_or_cached(name: str) -> Listing | Path:
+    """Like mlx-lm, this makes do with the cache when the Hub is off, down or no longer has the repository."""
+    try:
+        return listing(name)
+    except MlxspecError:
+        if folder := cached(name):
+            return folder
+        raise
+
+
+def download(name: str, patterns: list[str], quiet: bool = False) -> Path:
+    """Returns a folder that holds those of the repository's files that match. Small ones may come `quiet`ly."""
+    source = _listing_or_cached(name)
+    if isinstance(source, Path):
+        return source
+    if not quiet:
+        source.download_weights(layout.matching(source.sizes, patterns))
+    return source.preview(patterns)
+
+
+def file_names(name: str, folder: Path) -> list[str]:
+    """Returns all that the repository held at the commit in `folder`, as far as the cache knows."""
+    try:
+        return [entry.path for entry in get_cached_repo_tree(split(name)[0], revision=folder.name)]
+    except errors.CachedRepoTreeNotFoundError:
+        return layout.names_in(folder)
+
+
+def _local_folder(name: str) -> Path:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    with folder.open("rb") as file:
+        if file.read(4) == b"GGUF" or folder.suffix == ".gguf":
+            raise MlxspecError(f"{name} is a GGUF file. {files.GGUF_REMEDY}")
+    raise MlxspecError(f"{name} is a file. Give the folder that holds the model's config.json.")
+
+
+def fetch(name: str, check: Callable[[Path, int], None] = lambda folder, size: None, with_code: bool = False) -> Path:
+    """Returns the model's folder. `check` sees it and its weights' size before their download, and may refuse."""
+    source = _local_folder(name) if is_local(name) else _listing_or_cached(name)
+    if isinstance(source, Path):
+        check(source, sum(path.stat().st_size for path in files.weight_files(source) if path.exists()))
+        return source
+    folder = source.download(source.small_files(with_code))
+    shards = layout.weight_files(source.sizes, source.weight_map())
+    check(folder, sum(source.sizes[shard] for shard in shards))
+    source.download_weights(source.weight_files())
+    source.use_offline()
+    return folder
+
+
+def require_disk(place: Path, needed: int, task: str, alternative: str) -> None:
+    existing = next(folder for folder in [place, *place.absolute().parents] if folder.exists())
+    free = shutil.disk_usage(existing).free
+    if needed > free:
+        raise MlxspecError(
+            f"{task} needs {needed / 1e9:.1f} GB of disk space, and {existing} has {free / 1e9:.1f} GB. "
+            f"Free some, {alternative}."
+        )

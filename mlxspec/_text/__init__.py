@@ -1,1 +1,0 @@
-"""Text in and text out: prompts, streamed replies, vocabularies."""

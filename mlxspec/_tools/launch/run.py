@@ -1,0 +1,129 @@
+"""Runs an agent in the user's terminal, against a server that is found or started for it."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ... import _machine
+from ..._engine.prompt_cache import folder
+from ..._errors import MlxspecError, log
+from . import server
+from .agents import AGENTS, Endpoint
+from .server import Address, PortTakenError, Served
+
+# An agent's own instructions and tools can take half of this.
+SMALL_CONTEXT = 32_768
+
+
+@dataclass(frozen=True)
+class ServerChoice:
+    """What the user asked of the server."""
+
+    address: Address
+    port_given: bool
+    model: str | None
+    max_context: int | None
+    sampling: str
+    flags: dict[str, list[str]]  # This has each other flag of `serve` that was given, with its arguments.
+
+
+def launch(name: str, arguments: list[str], choice: ServerChoice) -> int:
+    """Returns the agent's exit status."""
+    agent = AGENTS.get(name)
+    if agent is None:
+        raise MlxspecError(f"There is no set-up for the agent {name!r}. Choose one of {', '.join(AGENTS)}.")
+    program = shutil.which(name)
+    if program is None:
+        raise MlxspecError(f"{agent.title} is not installed, or `{name}` is not on the PATH. Run: {agent.install}")
+    log_file = _machine.cache_folder() / "logs" / f"{name}.log"
+    with _endpoint(choice, log_file) as endpoint, tempfile.TemporaryDirectory(prefix="mlxspec-") as scratch:
+        if endpoint.context < SMALL_CONTEXT:
+            log.warning(
+                f"The context holds only {endpoint.context} tokens, and {agent.title}'s own prompt may fill much of "
+                "it. Use a larger --max-context, or a model with a longer context."
+            )
+        setup = agent.configure(endpoint, Path(scratch))
+        environment = os.environ | setup.environment | _without_proxy(choice.address.client_host)
+        return _run([program, *setup.arguments, *arguments], environment)
+
+
+@contextmanager
+def _endpoint(choice: ServerChoice, log_file: Path) -> Iterator[Endpoint]:
+    address = choice.address
+    try:
+        running = server.find(address) if address.port else []
+    except PortTakenError:
+        if choice.port_given or choice.model is None:
+            raise
+        log.info(f"Another program answers at {address.url}, so the server gets a free port.")
+        address = replace(address, port=0)
+        running = []
+    if running:
+        yield _described(_reused(running, choice), address, choice)
+        return
+    if choice.model is None:
+        raise MlxspecError(f"No server is running at {address.url}. Name the model to start one with: --model MODEL.")
+    if not address.port:
+        address = replace(address, port=server.free_port(address.host))
+    with server.started(address, _server_flags(choice), log_file) as served:
+        yield _described(served, address, choice)
+
+
+def _server_flags(choice: ServerChoice) -> list[str]:
+    values = {
+        "--model": choice.model,
+        "--max-context": choice.max_context,
+        "--sampling": choice.sampling,
+        "--prompt-cache-dir": folder.default_path(),  # One that the user typed comes later, and wins.
+        "--api-key": choice.address.api_key,
+    }
+    flags = [f"{flag}={value}" for flag, value in values.items() if value is not None]
+    return flags + [argument for arguments in choice.flags.values() for argument in arguments]
+
+
+def _reused(running: list[Served], choice: ServerChoice) -> Served:
+    url = choice.address.url
+    suitable = [served for served in running if choice.model is None or served.is_model(choice.model)]
+    if not suitable:
+        raise MlxspecError(
+            f"The server at {url} runs {running[0].model}, not {choice.model}. Leave out --model to use it, "
+            "or choose another --port."
+        )
+    log.info(f"Using the server at {url}, which runs {suitable[0].model}.")
+    if choice.flags:
+        log.warning(f"A running server keeps its own settings. Stop it first to apply {', '.join(choice.flags)}.")
+    return suitable[0]
+
+
+def _described(served: Served, address: Address, choice: ServerChoice) -> Endpoint:
+    context = min(served.context, choice.max_context or served.context)
+    return Endpoint(address.url, address.api_key or "none", served.model, context, choice.sampling)
+
+
+def _without_proxy(host: str) -> dict[str, str]:
+    """A proxy that the environment names must not get the requests for this server."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    if listed == "*":
+        return {}
+    hosts = ",".join(filter(None, [listed, host]))
+    return {"no_proxy": hosts, "NO_PROXY": hosts}
+
+
+def _run(command: list[str], environment: dict[str, str]) -> int:
+    # Ctrl-C is the agent's to handle. It would inherit SIG_IGN, but it does not inherit a handler.
+    previous = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        process = subprocess.Popen(command, env=environment)
+        try:
+            status = process.wait()
+        finally:
+            server.stop(process)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    return status if status >= 0 else 128 - status

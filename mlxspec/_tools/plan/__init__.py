@@ -1,0 +1,1 @@
+"""`mlxspec plan`: what fits a machine, and how fast it should run there."""

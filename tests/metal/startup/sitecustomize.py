@@ -1,5 +1,0 @@
-"""Python imports this as it starts, so the servers and commands that a test runs use the stand-in too."""
-
-from metal import mac
-
-mac.install()
