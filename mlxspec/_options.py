@@ -70,7 +70,7 @@ class Options(BaseModel):
     )
 
     system_prompt: str | None = Field(default=None, description="System message for the chat template.")
-    ignore_chat_template: bool = Field(default=False, strict=False, description="Use the prompt as it is.")
+    ignore_chat_template: bool = Field(default=False, description="Use the prompt as it is.")
     chat_template_config: dict[str, Any] | None = Field(
         default=None, description="JSON object of settings for the chat template."
     )

@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -47,10 +47,6 @@ class _StateDict(dict):
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file)
-        self.kinds: dict[str, str] = {}
-
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name.removesuffix("Storage") in STORAGES:
             return name.removesuffix("Storage")
@@ -65,7 +61,6 @@ class _Reader(pickle.Unpickler):
         return allowed[f"{module}.{name}"]
 
     def persistent_load(self, pid: Any) -> tuple[str, str]:
-        self.kinds[pid[2]] = pid[1]
         return pid[1], pid[2]
 
 
@@ -79,23 +74,9 @@ def _read_archive(path: Path) -> dict[str, mx.array]:
         return {name: tensor.read(archive.read(f"{folder}/{tensor.key}")) for name, tensor in tensors.items()}
 
 
-def _read_legacy(path: Path) -> dict[str, mx.array]:
-    """It has three pickles of preamble, the state dict, the storages' keys, and each storage's length and data."""
-    with path.open("rb") as file:
-        for _ in range(3):
-            _Reader(file).load()
-        reader = _Reader(file)
-        tensors = reader.load()
-        storages = {}
-        for key in _Reader(file).load():
-            size = int.from_bytes(file.read(8), "little") * np.dtype(STORAGES[reader.kinds[key]]).itemsize
-            storages[key] = file.read(min(size, path.stat().st_size))
-    return {name: tensor.read(storages[tensor.key]) for name, tensor in tensors.items()}
-
-
 def read_tensors(path: Path) -> dict[str, mx.array]:
     try:
-        return _read_archive(path) if zipfile.is_zipfile(path) else _read_legacy(path)
+        return _read_archive(path)
     except Exception as error:  # A damaged pickle can raise anything.
         raise MlxspecError(
             f"Cannot read {path}: {brief(error)}. Download it again, or use a safetensors copy of the head."

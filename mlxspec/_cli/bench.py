@@ -39,11 +39,9 @@ def bench(
     case: Annotated[str | None, Option(help="A named set-up, such as smollm2 or qwen-27b-4bit.")] = None,
     prompts: Annotated[Path | None, Option(help="Your own prompts: JSON, CSV, YAML or one on each line.")] = None,
     categories: Annotated[str, Option(help="Only the prompts of these categories, with commas.")] = "",
-    methods: Annotated[
-        str, Option("--methods", "--method", help="What to time, such as auto,ngram,mtp:3. By default, every method.")
-    ] = "",
-    depths: Annotated[str, Option("--depths", "--num-draft-tokens", help="Also time these fixed depths.")] = "",
-    temps: Annotated[str, Option("--temps", "--temp", help="Temperatures, such as 0,0.8.")] = "0",
+    methods: Annotated[str, Option(help="What to time, such as auto,ngram,mtp:3. By default, every method.")] = "",
+    depths: Annotated[str, Option(help="Also time these fixed depths.")] = "",
+    temps: Annotated[str, Option(help="Temperatures, such as 0,0.8.")] = "0",
     contexts: Annotated[str, Option(help="Lengths to pad the prompts to, such as 0,4096.")] = "0",
     max_tokens: Annotated[int, Option("--max-tokens", "-m", min=2, help="Longest reply.")] = 128,
     repeats: Annotated[int, Option(help="Runs of each prompt with each method.")] = 3,

@@ -21,7 +21,6 @@ class Action(StrEnum):
 
 def cache(
     action: Annotated[Action, Argument(help="clear removes the cached prompts, and nothing else.")] = Action.show,
-    clear: Annotated[bool, Option("--clear", help="The same as clear.")] = False,
     prompt_cache_dir: Annotated[Path | None, Option(help="The folder that was given to serve.")] = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -30,7 +29,7 @@ def cache(
     from .._engine.prompt_cache.folder import CacheFolder, default_path
 
     folder = CacheFolder((prompt_cache_dir or default_path()).expanduser())
-    if clear or action is Action.clear:
+    if action is Action.clear:
         before = sum(file.nbytes for file in folder.files())
         folder.clear()
         log.info(f"Removed {decimal(before)} of cached prompts from {folder.path}.")

@@ -114,7 +114,7 @@ def _send(event: KeyPressEvent) -> None:
 def _read_line() -> str:
     if not (line := sys.stdin.buffer.readline()):
         raise EOFError
-    return decode(line, "standard input")
+    return decode(line)
 
 
 def _trimmed(turn: str) -> str:

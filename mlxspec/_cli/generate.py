@@ -121,7 +121,7 @@ def _read_prediction(path: Path) -> str:
         raise MlxspecError(f"Cannot read --prediction-file {path}: {error.strerror}. Check its path.") from error
     if len(data) > MAX_PREDICTION:
         raise MlxspecError(f"--prediction-file {path} has more than {MAX_PREDICTION:,} bytes. Shorten it.")
-    return decode(data, str(path)).replace("\r\n", "\n").replace("\r", "\n")
+    return decode(data).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def answer(core: "EngineCore", text: str, colour: bool = False, as_json: bool = False) -> None:
@@ -146,7 +146,7 @@ def _standard_input() -> str:
     data = sys.stdin.buffer.read(MAX_CHARACTERS + 1)
     if len(data) > MAX_CHARACTERS:
         raise MlxspecError(f"Standard input has more than {MAX_CHARACTERS:,} bytes. Shorten the prompt.")
-    text = decode(data, "standard input")
+    text = decode(data)
     if not text:
         raise MlxspecError("Standard input is empty. Pipe the prompt in, or give it after --prompt.")
     return text

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any
 
-from typer import Context, Option
+from typer import Option
 
 from . import flags, terminal
 
@@ -11,21 +11,10 @@ SHOWN_ROWS = (2, 3, 4, 8, 9, 16)
 SPEED_COLUMNS = ["Projected tokens/s\nwithout drafting", "Projected tokens/s\nwith drafting"]
 
 
-def _if_typed(invocation: Context, model: str) -> str | None:
-    """The flag has the same default as in other commands, but here only a typed model counts."""
-    return model if flags.is_typed(invocation, "model") else None
-
-
-Model = Annotated[
-    str | None,
-    Option(callback=_if_typed, show_default=False, help="Short name, Hub id or folder. Without it, compare models."),
-]
-
-
 @flags.with_flags(flags.only(flags.MODELS, "backend"), flags.only(flags.CACHE, "prefill_step_size"))
 def plan(
     settings: dict[str, Any],
-    model: Model = flags.DEFAULT_MODEL,
+    model: Annotated[str | None, Option(help="Short name, Hub id or folder. Without it, compare models.")] = None,
     chip: Annotated[str | None, Option(help='Plan for this chip, such as "M2 Max". By default, this machine.')] = None,
     memory: Annotated[float | None, Option(help="Its memory as it is sold, such as 96.")] = None,
     gpu_cores: Annotated[int | None, Option(help="Its GPU cores. By default, any that it is sold with.")] = None,

@@ -30,7 +30,7 @@ def _size(flag: str, text: str | None) -> int | None:
 
 def _template(given: str) -> str:
     """The text of --chat-template, which may name a file."""
-    text = decode(Path(given).read_bytes(), given) if os.path.isfile(given) else given
+    text = decode(Path(given).read_bytes()) if os.path.isfile(given) else given
     if "messages" not in text or "{" not in text:
         raise MlxspecError("--chat-template is neither a Jinja template that uses `messages` nor the path of one.")
     return text

@@ -4,14 +4,9 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Context, Option
+from typer import Option
 
 from . import flags, terminal
-
-
-def _if_typed(invocation: Context, method: str) -> str | None:
-    """The default gives way to the kind of a --draft-model."""
-    return method if flags.is_typed(invocation, "method") else None
 
 
 @flags.with_flags(flags.only(flags.MODELS, "model", "backend", "adapter_path", "trust_remote_code"))
@@ -19,8 +14,8 @@ def train(
     settings: dict[str, Any],
     output: Annotated[Path, Option("--output", "-o", help="Folder to write the head to.")] = Path("draft_head"),
     method: Annotated[
-        str | None, Option(help="The kind of a new head: mtp, eagle3, medusa or dflash.", callback=_if_typed)
-    ] = "mtp",
+        str | None, Option(help="The kind of a new head: mtp (the default), eagle3, medusa or dflash.")
+    ] = None,
     draft_model: Annotated[
         str | None, Option("--draft-model", "-md", help="Hub id or folder of a head to start from, or of its model.")
     ] = None,

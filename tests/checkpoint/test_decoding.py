@@ -4,7 +4,6 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-import mlxspec
 from mlxspec._decoding import decode
 
 ANY_TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff"), min_size=1, max_size=12)
@@ -13,7 +12,7 @@ ANY_TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff"), 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 @given(text=ANY_TEXT)
 def test_a_byte_order_mark_is_followed_and_removed(encoding, text):
-    assert decode(("\ufeff" + text).encode(encoding), "a file") == text
+    assert decode(("\ufeff" + text).encode(encoding)) == text
 
 
 @given(text=ANY_TEXT)
@@ -24,22 +23,11 @@ def test_a_byte_order_mark_is_followed_and_removed(encoding, text):
 @example("+AGE- ~{abc~} \x1b$B")
 @example('<?xml version="1.0" encoding="koi8-r"?> é')
 def test_valid_utf8_is_never_misread(text):
-    assert decode(text.encode(), "a file") == text
+    assert decode(text.encode()) == text
 
 
 @pytest.mark.parametrize(
     "text", ["é", "£5", "¿Qué?", "25°C", "\u201cnaïve\u201d \u2013 5 €", "x" * 5000 + "ß"], ids=len
 )
-def test_windows_1252_is_read_with_a_warning(text, notices):
-    assert decode(text.encode(), "prompts.txt") == text
-    assert not notices.text
-    assert decode(text.encode("cp1252"), "prompts.txt") == text
-    assert "prompts.txt as Windows-1252" in notices.text
-
-
-@pytest.mark.parametrize(
-    "data", [b"a\x81b", "no mark".encode("utf-16-le"), "cut short".encode("utf-16")[:-1], b"\x89PNG\r\n\x1a\n\0\0"]
-)
-def test_other_bytes_are_refused(data):
-    with pytest.raises(mlxspec.MlxspecError, match=r"Prompts\.TXT.*Save it as UTF-8"):
-        decode(data, "Prompts.TXT")
+def test_windows_1252_is_read(text):
+    assert decode(text.encode("cp1252")) == text

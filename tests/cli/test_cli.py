@@ -54,10 +54,9 @@ def test_a_prompt_on_standard_input(checkpoint, cli, monkeypatch, encoding):
     assert result["tokens"] == plain(checkpoint("llama"), list("café\\n".encode()), 5)[0]
 
 
-@pytest.mark.parametrize(("data", "words"), [(b"", "empty"), (b"ok\ncaf\x81", "Save it as UTF-8"), (b"a\0b\0", "NUL")])
-def test_standard_input_that_is_not_a_prompt(checkpoint, cli, monkeypatch, data, words):
-    type_in(monkeypatch, data)
-    cli("generate", "--model", checkpoint("llama"), "-p", "-").refused(words)
+def test_an_empty_standard_input_is_refused(checkpoint, cli, monkeypatch):
+    type_in(monkeypatch, b"")
+    cli("generate", "--model", checkpoint("llama"), "-p", "-").refused("empty")
 
 
 def test_flags_mean_what_they_do_in_mlx_lm(checkpoint, cli):

@@ -141,9 +141,8 @@ def test_a_head_for_another_model_is_refused(checkpoint, cli, tmp_path, name):
         cli("generate", "--model", checkpoint("qwen3"), "-md", tmp_path).refused("layers", "another model")
 
 
-@pytest.mark.parametrize("file", ["torch_zip.pt", "torch_legacy.pt"])
-def test_files_that_pytorch_wrote_are_read(file):
-    tensors = pickled.read_tensors(DATA / "reference" / file)
+def test_a_file_that_pytorch_wrote_is_read():
+    tensors = pickled.read_tensors(DATA / "reference" / "torch_zip.pt")
     assert {name: (x.tolist(), x.dtype) for name, x in tensors.items()} == {
         "a": ([[0, 1, 2], [3, 4, 5]], mx.float32),
         "b": ([[0, 3], [1, 4], [2, 5]], mx.float32),
@@ -164,7 +163,7 @@ def test_a_pickles_code_never_runs(target, cli, tmp_path):
         archive.writestr("head/data.pkl", pickle.dumps({"0.1.weight": MakesAFolder()}))
     cli("generate", "--model", target, "-md", file.parent).refused("mkdir", "only plain tensors")
     file.write_bytes(pickle.dumps(MakesAFolder()))
-    cli("generate", "--model", target, "-md", file.parent).refused("mkdir")
+    cli("generate", "--model", target, "-md", file.parent).refused("not a zip file", "safetensors")
     assert not (tmp_path / "ran").exists()
 
 

@@ -72,11 +72,9 @@ def test_none_keeps_the_length_limit_and_minus_one_lifts_it(checkpoint):
     assert (refused.value.tokens, refused.value.limit) == (42, 27)
 
 
-def test_options_take_the_forms_that_the_release_took():
-    given = {"top_k": np.int32(4), "temp": np.float32(0.5), "top_p": 1, "stop": "a", "kv_bits": 8.0}
-    options = Options().updated(given | {"extra_eos_token": {7}, "ignore_chat_template": 1, "min_p": None})
-    assert (options.top_k, options.temp, options.top_p, options.stop, options.kv_bits) == (4, 0.5, 1, ("a",), 8)
-    assert (options.extra_eos_token, options.ignore_chat_template, options.min_p) == ((7,), True, 0)
+def test_options_take_numpys_numbers_and_one_value_for_a_list():
+    options = Options().updated({"top_k": np.int32(4), "temp": np.float32(0.5), "top_p": 1, "stop": "a", "min_p": None})
+    assert (options.top_k, options.temp, options.top_p, options.stop, options.min_p) == (4, 0.5, 1, ("a",), 0)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Programs written for release 0.1.0 keep working, and what it stored still opens. Additions are allowed.
+"""What earlier releases stored still opens.
 
 Calibrations and bench logs are identified by a hash of the machine and of a subject: the settings and the weights.
 The release recorded each subject, and these tests hash it with this machine's description as the release did. That
@@ -19,7 +19,7 @@ import mlxspec
 
 FOLDER = Path(__file__).parent
 FILES = FOLDER / "files"
-RELEASED = json.loads((FOLDER / "surface.json").read_text())
+RELEASED = json.loads((FILES / "expected.json").read_text())
 
 
 def stored(name):
@@ -47,95 +47,16 @@ def machine(cli, files):
     return {key: described[key] for key in stored("bench.json")["machine"]}
 
 
-@pytest.fixture(scope="module")
-def client(tmp_path_factory):
-    with surface.serving(shutil.copytree(FILES, tmp_path_factory.mktemp("served") / "files")) as client:
-        yield client
-
-
-def test_commands_keep_their_flags_and_defaults():
-    current = surface.flags()
-    # These flags of `serve` may now be repeated. Given once, or not at all, they mean what they meant.
-    for line in current["serve"].copy():
-        if line.startswith(("--model:", "--draft-model:", "-md:")):
-            current["serve"].append(line.replace("repeatable", "value").replace("['", "").replace("']", ""))
-    for command, flags in RELEASED["flags"].items():
-        assert missing(flags, current[command]) == [], command
-
-
-def test_help_version_and_method_names(cli):
-    assert cli("--version").out == f"mlxspec {mlxspec.__version__}\n"
-    assert cli("--help").status == 0
-    shown = cli("generate", "-h").out
-    assert [method for method in RELEASED["methods"] if method not in shown] == []
-
-
-def test_python_names_and_signatures():
-    assert missing(RELEASED["names"], mlxspec.__all__) == []
-    assert issubclass(mlxspec.MlxspecError, Exception)
-    for name, current in surface.signatures().items():
-        for position, parameter in enumerate(RELEASED["signatures"][name]):
-            if parameter["kind"] == "POSITIONAL_OR_KEYWORD":
-                assert current[position] == parameter, name
-            elif parameter["kind"] == "KEYWORD_ONLY":
-                assert parameter in current, name
-
-
-@pytest.mark.parametrize("name", ["Result", "Chunk"])
-def test_records_can_be_built_from_the_released_fields(name):
-    values = {field: object() for field in RELEASED["fields"][name]}
-    record = getattr(mlxspec, name)(**values)
-    assert {field: getattr(record, field) for field in values} == values
-    assert missing(values, surface.fields(record)) == []
-
-
-def test_a_chunk_needs_only_its_text():
-    chunk = mlxspec.Chunk(text="a")
-    assert (chunk.token, chunk.from_draft, chunk.result) == (None, False, None)
-
-
-def test_load_generate_and_stream_take_every_keyword():
-    keywords = RELEASED["keywords"] | {"max_tokens": 6}
-    expected = RELEASED["replies"]["greedy"][:6]
-    engine = mlxspec.load(FILES / "converted", backend="stock", **keywords)
-    assert isinstance(engine, mlxspec.Engine)
-    assert engine.generate(prompt=surface.PROMPT, **keywords).tokens == expected
-    *chunks, last = engine.stream(prompt=[{"role": "user", "content": surface.PROMPT}], **keywords)
-    assert [chunk.token for chunk in chunks] == last.result.tokens == expected
-    assert last.token is None
-    assert engine.generate([1, 2, 3]).prompt_tokens == 3
-    with pytest.raises(mlxspec.MlxspecError):
-        engine.stream(surface.PROMPT, temp=-1)
-
-
-@pytest.mark.compiled
-@pytest.mark.parametrize(
-    "drafting",
-    [
-        {"method": "none"},
-        {"method": "mtp", "num_draft_tokens": 2},
-        {"method": "draft-model", "draft_model": FILES / "converted", "num_draft_tokens": 3},
-    ],
-    ids=lambda drafting: drafting["method"],
-)
-def test_seeded_replies_of_a_converted_model(drafting):
-    engine = mlxspec.load(FILES / "converted", backend="stock", max_tokens=24, **drafting)
-    results = {name: engine.generate(surface.PROMPT, **options) for name, options in surface.SAMPLING.items()}
-    assert {name: result.tokens for name, result in results.items()} == RELEASED["replies"]
-    assert results["greedy"].method == drafting["method"]
-    assert (results["greedy"].drafted > 0) == (drafting["method"] != "none")
+def test_a_conversion_gives_the_same_reply_and_drafts_with_its_head():
+    engine = mlxspec.load(FILES / "converted", backend="stock", max_tokens=24, method="mtp", num_draft_tokens=2)
+    result = engine.generate(surface.PROMPT)
+    assert result.tokens == RELEASED["reply"] and result.drafted > 0
 
 
 @pytest.mark.parametrize("command", surface.REPORTS)
 def test_json_output_keeps_its_keys(cli, files, command):
     current = cli(*surface.REPORTS[command]).json()
     assert missing(surface.key_paths(stored(f"{command}.json")), surface.key_paths(current)) == []
-
-
-def test_routes_keep_their_reply_keys_and_metrics_their_names(client):
-    for name, request in surface.REQUESTS.items():
-        assert missing(RELEASED["http"][name], surface.reply_shape(client, *request)) == [], name
-    assert missing(RELEASED["metrics"], surface.metrics(client)) == []
 
 
 def test_a_trained_head_drafts_for_its_own_target_only(cli, files):

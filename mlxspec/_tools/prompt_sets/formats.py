@@ -53,7 +53,7 @@ def read_records(path: Path) -> Records:
     for start, description in REFUSED.items():
         if data.startswith(start):
             raise MlxspecError(f"{path} is {description}")
-    text = decode(data, str(path))
+    text = decode(data)
     name = path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
     suffix = name.suffix.lower()
     if text.lstrip().startswith("{\\rtf"):

@@ -22,7 +22,7 @@ target's vocabulary, and tokens outside a reduced vocabulary have the logit -inf
 Heads in another project's layout are renamed to fit, so how that layout numbers the target's layers is stated
 here and not confirmed by the implementation.
 
-`torch_zip.pt` and `torch_legacy.pt` are one small dict in each of the two formats of `torch.save`.
+`torch_zip.pt` is a small dict that `torch.save` wrote.
 """
 
 import sys
@@ -294,7 +294,6 @@ def write_torch_samples():
         f=torch.nn.Parameter(torch.arange(2, dtype=torch.float16)),
     )
     torch.save(sample, HERE / "torch_zip.pt")
-    torch.save(sample, HERE / "torch_legacy.pt", _use_new_zipfile_serialization=False)
 
 
 def main():
