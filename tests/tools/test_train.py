@@ -16,6 +16,7 @@ from support import ROOT
 from support.oracles import SETTINGS, linux_only, stock_model
 from support.tiny import language
 
+from mlxspec import MlxspecError
 from mlxspec import _backends as backends
 from mlxspec._drafters.heads.layers import TargetShape
 from mlxspec._engine.load import load_core
@@ -23,6 +24,7 @@ from mlxspec._model.model import FINAL
 from mlxspec._model.parts import find_trunk
 from mlxspec._tools.train import answers, collect, data, fit, ops, students, trainer
 from mlxspec._tools.train.prompts import BuiltIn
+from mlxspec._tools.train.workspace import Workspace
 
 
 def interrupt(*_):
@@ -41,9 +43,7 @@ def brief(ticking, monkeypatch):
     monkeypatch.setattr(fit, "REPORTS", 1)
 
 
-@pytest.mark.parametrize(
-    "method", ["mtp", *(pytest.param(method, marks=pytest.mark.slow) for method in ("eagle3", "medusa", "dflash"))]
-)
+@pytest.mark.parametrize("method", students.STUDENTS)
 def test_a_trained_head_loads_and_is_accepted(cli, speaker, ticking, tmp_path, monkeypatch, method):
     monkeypatch.setattr(trainer, "RATE", 0.02)
     monkeypatch.setattr(trainer, "SHALLOW_SHARE", 0.2)
@@ -206,6 +206,41 @@ def test_a_run_that_filled_the_disk_can_be_stopped_and_go_on_with_more_answers_a
     assert len(before) == 2 < len(list(workspace.glob("answers-*")))
     assert all(path.read_bytes() == data for path, data in before.items())
     assert not list(workspace.glob(".*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        {"notes.txt": "mine"},
+        {".git/HEAD": "mine", ".env": "mine"},
+        {".weights.safetensors": "mine"},
+        {"run.json": '{"version": 1, "loss": 0.5}', "state.safetensors": "mine"},
+        {"run.json": "not JSON"},
+    ],
+    ids=lambda theirs: next(iter(theirs)),
+)
+def test_a_work_folder_that_is_not_ours_is_left_as_it_is(tmp_path, theirs):
+    folder = tmp_path / "head.training"
+    for name, text in theirs.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    with pytest.raises(MlxspecError, match="not a training run"):
+        Workspace(tmp_path / "head", {"--model": "m", "--method": "mtp"})
+    assert {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()} == theirs
+
+
+def test_a_finished_run_deletes_only_its_own_files(cli, speaker, brief, tmp_path, monkeypatch):
+    folder = tmp_path / "head.training"
+    folder.mkdir()
+    (folder / ".DS_Store").touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer.Trainer, "step", interrupt)
+        assert cli(*speaker, "--minutes", 0.1).status == 130
+    theirs = {"notes.txt", "best copy.safetensors", ".old.safetensors"}
+    for name in theirs:
+        (folder / name).touch()
+    assert cli(*speaker, "--minutes", 0.1).status == 0
+    assert {path.name for path in folder.iterdir()} == theirs
 
 
 @pytest.mark.parametrize("name", ["llama_sliding", "qwen3_5"])
