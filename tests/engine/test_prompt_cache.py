@@ -3,9 +3,12 @@
 import errno
 import gc
 import os
+import plistlib
 import shutil
 import stat
+import subprocess
 import threading
+import time
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -18,7 +21,7 @@ from support.oracles import END, linux_only
 
 from mlxspec._engine.conversation import generate
 from mlxspec._engine.load import load_core
-from mlxspec._engine.prompt_cache import block_file, prefix, tree
+from mlxspec._engine.prompt_cache import backups, block_file, disk, prefix, tree
 from mlxspec._engine.prompt_cache.folder import CacheFolder
 
 TOKEN_BYTES = 2 * 2 * 64 * 4  # The tiny Llama has two layers of keys and values, each of 64 floats.
@@ -309,6 +312,101 @@ def test_replies_do_not_wait_for_the_disk(load, folder, monkeypatch):
     release.set()
     batch.cache.close()
     assert folder.files()
+
+
+def test_a_writer_that_falls_behind_holds_only_so_much_and_loses_nothing_still_in_memory(load, folder, monkeypatch):
+    release, write = threading.Event(), block_file.write
+    monkeypatch.setattr(block_file, "write", lambda *arguments: release.wait(60) and write(*arguments))
+    monkeypatch.setattr(disk, "MAX_JOBS", 2)
+    core = load("llama", method="none")
+    batch = Batch(core, folder=folder, conversations=4)
+    prompts = [[number, *text(number, 9)] for number in range(16)]
+    held = []
+    for prompt in prompts:
+        batch.ask(prompt, 1)
+        held.append(batch.cache.nbytes)
+    release.set()
+    batch.cache.close()
+    assert held[-1] == held[8]
+    assert filled(core, folder, prompts[:2] + prompts[-4:]) == [9] * 6
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_writing_does_not_list_the_folder_each_time(load, folder, monkeypatch, is_full):
+    (other := folder.path / f"other-{0:032x}").mkdir(parents=True)
+    for number in range(200):
+        (other / f"{number:032x}-rows.kv").write_bytes(bytes(50_000))
+    if is_full:
+        folder.limit = 200 * 50_000
+    batch = Batch(load("llama", method="none"), folder=folder)
+    listings, files = [], folder.files
+    monkeypatch.setattr(folder, "files", lambda: listings.append(1) or files())
+    for number in range(30):
+        batch.ask([number, *text(number, 29)], 1)
+    batch.cache.close()
+    assert len(listings) <= 3 * is_full
+    assert len([file for file in files() if file.path.parent != other]) >= 30
+    assert sum(file.nbytes for file in files()) <= folder.limit
+
+
+def test_one_limit_holds_across_servers(load, folder):
+    core = load("llama", method="none")
+    batches = [Batch(core, folder=CacheFolder(folder.path, 250 * TOKEN_BYTES)) for _ in range(3)]
+    for seed, batch in enumerate(batches):
+        batch.ask(text(seed, 100), 1)
+        batch.cache.close()
+    assert 100 * TOKEN_BYTES < sum(file.nbytes for file in folder.files()) <= 250 * TOKEN_BYTES
+
+
+@pytest.mark.parametrize("fault", ["a file in its place", "a lock that is never released"])
+def test_a_folder_that_fails_costs_only_the_cache(load, folder, monkeypatch, notices, fault):
+    monkeypatch.setattr(disk, "LOCK_SECONDS", 0.1)
+    lock = folder.lock()
+    if fault == "a file in its place":
+        folder.path.touch()
+    else:
+        folder.create()
+        lock.acquire()
+    assert filled(load("llama", method="none"), folder, [text(0, 30)] * 2) == [0, 29]
+    assert notices.text.count("cannot be written") == 1
+
+
+def test_prompts_that_are_not_used_expire_at_a_start_and_while_a_server_idles(load, folder, monkeypatch):
+    core, prompts = load("llama", method="none"), [[1, *text(0, 30)], [2, *text(1, 30)]]
+    start = time.time_ns()
+
+    def go_to(day):
+        monkeypatch.setattr(time, "time_ns", lambda: start + day * 86_400 * 10**9)
+        monkeypatch.setattr(time, "time", lambda: start / 1e9 + day * 86_400)
+
+    filled(core, folder, prompts)
+    go_to(13)
+    assert filled(core, folder, prompts[:1]) == [30]
+    go_to(15)
+    batch = Batch(core, folder=folder)
+    assert [batch.cache.reusable(prompt) for prompt in prompts] == [30, 0]
+    go_to(28)
+    monkeypatch.setattr(prefix, "SAVE_AFTER_SECONDS", -1)
+    batch.cache.step(idle=True)
+    batch.cache.close()
+    assert not folder.files()
+
+
+def test_backups_leave_out_the_prompts_and_nothing_else(load, folder, monkeypatch):
+    folder.create()
+    (folder.path / "mine.txt").touch()
+    filled(load("llama", method="none"), folder, [text(0, 30)])
+    model = folder.files()[0].path.parent
+    assert list(folder.path.rglob("CACHEDIR.TAG")) == [model / "CACHEDIR.TAG"]
+    assert (model / "CACHEDIR.TAG").read_bytes()[:43] == b"Signature: 8a477f597d28d172789f06886806bc55"
+
+    (model / "CACHEDIR.TAG").unlink()  # An earlier release wrote none.
+    commands = []
+    monkeypatch.setattr(backups, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: commands.append(command))
+    folder.sweep(0, set())
+    ((*_, value, marked),) = commands
+    assert (plistlib.loads(bytes.fromhex(value)), marked) == ("com.apple.backupd", str(model))
 
 
 def test_the_cache_command_shows_and_clears_only_our_files(load, cli, tmp_path, monkeypatch):

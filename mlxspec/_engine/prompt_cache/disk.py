@@ -3,18 +3,22 @@
 import os
 import queue
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ..._errors import brief, log
-from . import block_file
+from . import backups, block_file
 from .folder import SUFFIX, CacheFolder
 from .tree import ROWS, Arrays, Block, Segment
 
 HEADER_BYTES = 20_000  # No header is expected to be larger.
+MAX_JOBS = 16  # The writer holds at most this many conversations.
+LOCK_SECONDS = 20  # A process that holds the folder's lock for longer has been suspended, or its disk hangs.
+SWEEP_SECONDS = 86_400
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,6 @@ class _Write:
 class DiskTier:
     def __init__(self, folder: CacheFolder, name: str, key: str) -> None:
         """`key` covers everything that changes the cached values or their files."""
-        folder.create()
         self.folder = folder
         self.key = key
         self.path = folder.for_model(name, key)
@@ -36,7 +39,9 @@ class DiskTier:
         self._jobs: list[tuple[Future[None], dict[str, Arrays]]] = []
         self._removed: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._warned = False
-        self.save([])  # The limit may be lower than it was.
+        self._failing = False
+        self._sweep_at = 0.0
+        self.sweep_if_due()
 
     def _file(self, block: Block) -> Path:
         return self.path / (block.name + SUFFIX)
@@ -45,8 +50,8 @@ class DiskTier:
         """Hang the stored blocks on the tree, without their arrays."""
         self.wait()
         headers = []
-        for file in self.folder.files():
-            if file.path.parent == self.path and not file.path.name.startswith("."):
+        for file in self.folder.files(self.path.name):
+            if not file.path.name.startswith("."):
                 with _removed_if_damaged(file.path):
                     header = self._checked(block_file.read_header(file.path), file.path.stem)
                     headers.append((int(header["start"]), header["kind"] != ROWS, file.path, header))
@@ -78,7 +83,13 @@ class DiskTier:
         """Have these blocks written, but for those that are there already. Each may need those before it."""
         writes = [_Write(self._file(block), self._header(block), block.arrays, block.nbytes) for block in blocks]
         unwritten = {block.name: block.arrays for block in blocks if block.arrays is not None and not block.saved}
-        self._jobs.append((self._writer.submit(self._write, writes), unwritten))
+        self._jobs.append((self._writer.submit(self._with_lock, partial(self._write, writes)), unwritten))
+
+    def sweep_if_due(self) -> None:
+        """Blocks expire even while none is written, and the limit may be lower than it was in the last run."""
+        if time.time() >= self._sweep_at:
+            self._sweep_at = time.time() + SWEEP_SECONDS
+            self._jobs.append((self._writer.submit(self._with_lock, self._sweep), {}))
 
     def _header(self, block: Block) -> block_file.Header:
         segment = block.segment
@@ -86,29 +97,41 @@ class DiskTier:
         header = {"key": self.key, "name": block.name, "kind": block.kind, "start": segment.start}
         return header | {"parent": segment.parent.name, "tokens": segment.tokens} if block.kind == ROWS else header
 
-    def _write(self, writes: list[_Write]) -> None:
+    def _with_lock(self, job: Callable[[], None]) -> None:
         try:
             self.folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with self.folder.lock():
-                self._write_missing(writes)
-                _mark_as_used([write.path for write in writes])
+            with self.folder.lock(0 if self._failing else LOCK_SECONDS):
+                job()
+            self._failing = False
         except OSError as error:
+            self._failing = True
             self._warn(f"cannot be written to {self.folder.path}: {brief(error)}")
 
-    def _write_missing(self, writes: list[_Write]) -> None:
-        missing = [write for write in writes if write.arrays is not None and not write.path.exists()]
-        wanted = sum(write.nbytes + HEADER_BYTES for write in missing)
-        room, removed = self.folder.make_room(wanted, spared={write.path for write in writes})
-        for path in removed:
-            if path.parent == self.path:
-                self._removed.put(path.stem)
+    def _sweep(self) -> None:
+        _, removed = self.folder.sweep(0, spared=set())
+        self._report(removed)
+
+    def _write(self, writes: list[_Write]) -> None:
+        if missing := [write for write in writes if write.arrays is not None and not write.path.exists()]:
+            self._write_missing(missing, spared={write.path for write in writes})
+        _mark_as_used([write.path for write in writes])
+
+    def _write_missing(self, missing: list[_Write], spared: set[Path]) -> None:
+        room, removed = self.folder.reserve(sum(write.nbytes + HEADER_BYTES for write in missing), spared)
+        self._report(removed)
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        backups.exclude(self.path)
         for write in missing:
             if room < write.nbytes + HEADER_BYTES:
                 self._warn("has no room on the disk for all of a conversation")
                 return
-            self.path.mkdir(mode=0o700, exist_ok=True)
             block_file.write(write.path, write.header, write.arrays or {})
             room -= write.path.stat().st_size
+
+    def _report(self, removed: list[Path]) -> None:
+        for path in removed:
+            if path.parent == self.path:
+                self._removed.put(path.stem)
 
     def _warn(self, problem: str) -> None:
         if not self._warned:
@@ -119,7 +142,7 @@ class DiskTier:
             )
 
     def removed(self) -> list[str]:
-        """The names of the blocks that have had to make room since the last call."""
+        """The names of the blocks that have expired or made room since the last call."""
         return [self._removed.get() for _ in range(self._removed.qsize())]
 
     @property
@@ -128,6 +151,11 @@ class DiskTier:
         while self._jobs and self._jobs[0][0].done():
             self._jobs.pop(0)[0].result()
         return bool(self._jobs)
+
+    @property
+    def full(self) -> bool:
+        """Whether the writer has fallen too far behind to be given more."""
+        return self.busy and len(self._jobs) >= MAX_JOBS
 
     def wait(self) -> None:
         while self.busy:

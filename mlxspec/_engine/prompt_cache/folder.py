@@ -1,21 +1,29 @@
 """The folder of the prompt cache's disk tier, which all models and processes share."""
 
+import json
 import os
 import re
 import shutil
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from ... import _machine
 from ..._errors import MlxspecError
+from ..._files import replacing
+from . import backups
 
 DEFAULT_BYTES = 10 * 10**9
+DEFAULT_DAYS = 14
 KEPT_FREE = 5 * 10**9  # The cache gives way so as to leave this much of the disk free,
 KEPT_FREE_SHARE = 0.1  # or this share of a small disk.
+HEADROOM = 0.05  # A sweep frees this share more than it must, so that a full folder is not listed for every write.
 SUFFIX = ".kv"
+TALLY = ".tally"  # This file says how many bytes the blocks take, at most.
+TALLY_VERSION = 1
 # Only files that are named like this are ever counted or removed. The prefix marks one that is half written.
 BLOCK_NAME = re.compile(r"(\.\d+\.\d+\.)?[0-9a-f]{32}-[a-z0-9-]+\.kv")
 MODEL_FOLDER = re.compile(r"[\w.-]*-[0-9a-f]{32}")
@@ -33,37 +41,42 @@ class StoredFile:
 
 
 class CacheFolder:
-    def __init__(self, path: Path, limit: int = DEFAULT_BYTES) -> None:
+    def __init__(self, path: Path, limit: int = DEFAULT_BYTES, days: float = DEFAULT_DAYS) -> None:
+        """A block that has not been used for so many `days` is removed."""
         self.path = path
         self.limit = limit
+        self.days = days
 
     def create(self) -> None:
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with self.lock():
+            with suppress(Timeout), self.lock(seconds=0):
                 pass
         except OSError as error:
             raise MlxspecError(
                 f"Cannot keep the prompt cache in {self.path}: {error.strerror}. Choose another --prompt-cache-dir."
             ) from error
 
-    def lock(self) -> FileLock:
+    def lock(self, seconds: float = -1) -> FileLock:
         """Whoever writes or removes files holds this. Readers need no lock, as files appear by renaming."""
-        return FileLock(self.path / ".lock", mode=0o600)
+        return FileLock(self.path / ".lock", timeout=seconds, mode=0o600)
 
     def for_model(self, name: str, key: str) -> Path:
         label = re.sub(r"[^\w.-]", "_", Path(name).name, flags=re.ASCII)[:60]
         # The key alone identifies a model, so one that was moved or renamed finds its old folder.
-        return next(self.path.glob(f"*-{key}"), self.path / f"{label}-{key}")
+        with suppress(OSError, StopIteration):
+            return next(self.path.glob(f"*-{key}"))
+        return self.path / f"{label}-{key}"
 
-    def files(self) -> list[StoredFile]:
-        """Every model's files, the least recently used first."""
+    def files(self, model: str = "*") -> list[StoredFile]:
+        """The files in one model's folder or in all, the least recently used first."""
         found = []
-        for path in self.path.glob("*/*" + SUFFIX):
-            if MODEL_FOLDER.fullmatch(path.parent.name) and BLOCK_NAME.fullmatch(path.name):
-                with suppress(OSError):
-                    status = path.stat()
-                    found.append(StoredFile(path, status.st_size, status.st_mtime_ns))
+        with suppress(OSError):
+            for path in self.path.glob(f"{model}/*{SUFFIX}"):
+                if MODEL_FOLDER.fullmatch(path.parent.name) and BLOCK_NAME.fullmatch(path.name):
+                    with suppress(OSError):
+                        status = path.stat()
+                        found.append(StoredFile(path, status.st_size, status.st_mtime_ns))
         return sorted(found, key=lambda file: file.used_at)
 
     def allowance(self, used: int) -> int:
@@ -72,22 +85,52 @@ class CacheFolder:
         kept_free = min(KEPT_FREE, int(KEPT_FREE_SHARE * disk.total))
         return min(self.limit, used + disk.free - kept_free)
 
-    def make_room(self, wanted: int, spared: set[Path]) -> tuple[int, list[Path]]:
-        """Remove old files to make room for `wanted` bytes. Returns the room, and what went. Hold the lock."""
+    def reserve(self, wanted: int, spared: set[Path]) -> tuple[int, list[Path]]:
+        """Set aside `wanted` bytes, or as many as there can be. Returns those, and the files that went. Hold the lock.
+
+        The bytes are counted before they are written, so a writer that dies never leaves the tally too low.
+        """
+        used = self._read_tally()
+        removed: list[Path] = []
+        if used is None or used + wanted > self.allowance(used):
+            used, removed = self.sweep(wanted, spared)
+        granted = max(0, min(wanted, self.allowance(used) - used))
+        self._write_tally(used + granted)
+        return granted, removed
+
+    def sweep(self, wanted: int, spared: set[Path]) -> tuple[int, list[Path]]:
+        """Remove what has expired, and old files until `wanted` bytes fit. Returns the bytes left, and what went.
+
+        This lists every file, and corrects the tally. Hold the lock.
+        """
         files = self.files()
         used = sum(file.nbytes for file in files)
-        room = self.allowance(used) - used
+        most = (1 - HEADROOM) * self.allowance(used) - wanted
+        expiry = time.time_ns() - self.days * 86_400e9
         removed = []
-        # Nobody else is writing, so a half-written file was left by a process that died.
-        half_written = [file for file in files if file.path.name.startswith(".")]
-        whole = [file for file in files if not file.path.name.startswith(".") and file.path not in spared]
-        for number, file in enumerate(half_written + whole):
-            if room >= wanted and number >= len(half_written):
-                break
-            file.path.unlink(missing_ok=True)
-            room += file.nbytes
-            removed.append(file.path)
-        return room, removed
+        for file in files:
+            # Nobody else is writing, so a half-written file was left by a process that died.
+            is_dead = file.path.name.startswith(".") or file.used_at < expiry
+            if file.path not in spared and (is_dead or used > most):
+                file.path.unlink(missing_ok=True)
+                used -= file.nbytes
+                removed.append(file.path)
+        self._write_tally(used)
+        for model in {file.path.parent for file in files}:
+            backups.exclude(model)
+        return used, removed
+
+    def _read_tally(self) -> int | None:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            tally = json.loads((self.path / TALLY).read_bytes())
+            if tally["version"] == TALLY_VERSION:
+                return int(tally["bytes"])
+        return None
+
+    def _write_tally(self, used: int) -> None:
+        with replacing(self.path / TALLY) as temporary:
+            temporary.touch(mode=0o600)
+            temporary.write_text(json.dumps({"version": TALLY_VERSION, "bytes": used}), encoding="ascii")
 
     def clear(self) -> None:
         if not self.path.is_dir():
@@ -96,6 +139,8 @@ class CacheFolder:
             files = self.files()
             for file in files:
                 file.path.unlink(missing_ok=True)
+            (self.path / TALLY).unlink(missing_ok=True)
             for folder in {file.path.parent for file in files}:
+                (folder / backups.TAG).unlink(missing_ok=True)
                 with suppress(OSError):  # It may hold something that is not ours.
                     os.rmdir(folder)

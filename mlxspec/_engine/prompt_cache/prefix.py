@@ -266,8 +266,7 @@ class PrefixCache(PromptCache):
             while self.busy and time.monotonic() < deadline:
                 self.step(idle=True)
             self._store_ended()
-            self.store.save()
-            self.store.disk.close()
+            self.store.close()
 
 
 def _last_snapshot(sequence: Sequence, visit: _Visit) -> tuple[list[int], bool, Snapshot, _Visit]:

@@ -108,19 +108,31 @@ class BlockStore:
         top.detach()
 
     def save(self) -> None:
-        """Start to write what has been used since the last save. States that are superseded are left out."""
+        """Start to write what has been used since the last save. States that are superseded are left out.
+
+        What the writer cannot take yet waits for a later save, and is lost if it leaves the memory first.
+        """
         if self.disk is None:
             return
+        self.disk.sweep_if_due()
         for name in self.disk.removed():
             if (block := self._saved.get(name)) and block.arrays is None:
                 self.forget(block)
-        for path in self._unsaved:
-            blocks = [block for block in path.blocks() if not block.superseded]
+        while self._unsaved and not self.disk.full:
+            blocks = [block for block in self._unsaved.pop(0).blocks() if not block.superseded]
             self.disk.save(blocks)
             for block in blocks:
                 block.saved = True
                 self._saved[block.name] = block
-        self._unsaved = []
+        self._unsaved = [path for path in self._unsaved if path.segments[-1].blocks.get(ROWS) in self._resident]
+
+    def close(self) -> None:
+        """Write all that is left, and stop the writer."""
+        assert self.disk is not None
+        while self._unsaved:
+            self.disk.wait()
+            self.save()
+        self.disk.close()
 
 
 def _continues_parent(segment: Segment) -> bool:
