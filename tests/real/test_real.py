@@ -1,4 +1,4 @@
-"""Real weights, downloaded from the Hub."""
+"""Real weights, from the Hub or from --models."""
 
 import json
 
@@ -11,7 +11,8 @@ from support.oracles import linux_only, peak_gb, stock_model
 import mlxspec
 
 pytestmark = pytest.mark.real
-SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
+SMOL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+GPT2 = "openai-community/gpt2"
 PROMPTS = [json.loads(line)["prompt"] for line in (ROOT / "benchmarks/workloads.jsonl").read_text().splitlines()]
 
 
@@ -52,26 +53,10 @@ def llama_in_numpy(folder, tokens):
     return norm(x, "model.norm") @ table.T
 
 
-@pytest.fixture(scope="module")
-def converted(tmp_path_factory):
-    from mlxspec._resolve.convert.convert import convert
-    from mlxspec._resolve.convert.tensors import Quantization
-
-    made = {}
-
-    def get(size):
-        if size not in made:
-            made[size] = tmp_path_factory.mktemp("smol") / size
-            convert(SMOL.format(size), made[size], Quantization(64, 4), None, None, False, lambda *_: None)
-        return made[size]
-
-    return get
-
-
 @linux_only
 @pytest.mark.parametrize("size", ["135M", pytest.param("1.7B", marks=pytest.mark.large)])
 def test_our_kernels_move_perplexity_by_under_one_percent(converted, size):
-    folder = converted(size)
+    folder = converted(SMOL[size])
     engine = mlxspec.load(folder, method="none")
     tokens = engine._core.tokenizer.encode("\n\n".join(PROMPTS))[:768]
 
@@ -88,9 +73,9 @@ def test_our_kernels_move_perplexity_by_under_one_percent(converted, size):
 
 @linux_only
 @pytest.mark.parametrize("options", [{}, pytest.param({"temp": 0.8, "seed": 1}, marks=pytest.mark.slow)])
-def test_smollm2_writes_the_same_whatever_drafts(converted, options):
+def test_smollm2_writes_the_same_whatever_drafts(published, converted, options):
     engine = mlxspec.load(
-        SMOL.format("360M"), draft_model=converted("135M"), max_tokens=40, num_draft_tokens=3, **options
+        published(SMOL["360M"]), draft_model=converted(SMOL["135M"]), max_tokens=40, num_draft_tokens=3, **options
     )
     plain, *others = (engine.generate(PROMPTS[6], method=method) for method in ("none", "ngram", "draft-model"))
     assert len(plain.tokens) == 40
@@ -98,21 +83,21 @@ def test_smollm2_writes_the_same_whatever_drafts(converted, options):
     assert sum(result.accepted for result in others) > 20
 
 
-def test_gpt2_follows_mlx_lm_and_is_no_drafter_for_smollm2(converted):
+def test_gpt2_follows_mlx_lm_and_is_no_drafter_for_smollm2(published, converted):
     from mlx_lm import generate
 
-    gpt2, prompt = "openai-community/gpt2", "One, two, three,"
+    gpt2, prompt = published(GPT2), "One, two, three,"
     result = mlxspec.load(gpt2).generate(prompt, max_tokens=6)
     assert result.text.lstrip() == generate(*stock_model(gpt2), prompt, max_tokens=6)
     with pytest.raises(mlxspec.MlxspecError, match=r"token 0 is '<.endoftext.>' for .* '!' .*--any-tokenizer"):
-        mlxspec.load(converted("135M"), draft_model=gpt2)
+        mlxspec.load(converted(SMOL["135M"]), draft_model=gpt2)
 
 
 @linux_only
 @pytest.mark.parametrize("options", [{}, {"temp": 0.8, "seed": 1}])
 @pytest.mark.slow
-def test_gpt2_drafts_for_smollm2_when_asked(converted, options):
-    engine = mlxspec.load(converted("135M"), draft_model="openai-community/gpt2", any_tokenizer=True, max_tokens=64)
+def test_gpt2_drafts_for_smollm2_when_asked(published, converted, options):
+    engine = mlxspec.load(converted(SMOL["135M"]), draft_model=published(GPT2), any_tokenizer=True, max_tokens=64)
     result = engine.generate(PROMPTS[1], num_draft_tokens=3, **options)
     assert result.tokens == engine.generate(PROMPTS[1], method="none", **options).tokens
     assert result.method == "draft-model" and result.accepted > 10
@@ -120,9 +105,9 @@ def test_gpt2_drafts_for_smollm2_when_asked(converted, options):
 
 @linux_only
 def test_the_shipped_head_is_accepted(converted, notices):
-    mlxspec.load(converted("360M"))
+    mlxspec.load(converted(SMOL["360M"]))
     assert "--draft-model SmolLM2-360M-Instruct-mtp" in notices.text
-    engine = mlxspec.load(converted("360M"), draft_model="SmolLM2-360M-Instruct-mtp", max_tokens=32)
+    engine = mlxspec.load(converted(SMOL["360M"]), draft_model="SmolLM2-360M-Instruct-mtp", max_tokens=32)
     results = [engine.generate(prompt, num_draft_tokens=1) for prompt in PROMPTS[:10:2]]
     assert results[0].tokens == engine.generate(PROMPTS[0], method="none").tokens == engine.generate(PROMPTS[0]).tokens
     assert sum(result.accepted for result in results) >= 0.5 * sum(result.drafted for result in results)
@@ -131,7 +116,7 @@ def test_the_shipped_head_is_accepted(converted, notices):
 @linux_only
 @pytest.mark.parametrize("tokens", [512, pytest.param(2048, marks=pytest.mark.slow)])
 def test_the_plans_memory_is_within_a_tenth(converted, cli, tokens):
-    (row,) = cli("plan", "--model", converted("135M"), "--context", tokens, "--json").json()["quantizations"]
-    measured = peak_gb(converted("135M"), tokens)
+    (row,) = cli("plan", "--model", converted(SMOL["135M"]), "--context", tokens, "--json").json()["quantizations"]
+    measured = peak_gb(converted(SMOL["135M"]), tokens)
     print(f"{row['memory_gb']:.3f} GB planned, {measured:.3f} measured")
     assert row["memory_gb"] == pytest.approx(measured, rel=0.1)
