@@ -79,7 +79,7 @@ def in_words(machine: dict[str, Any]) -> str:
     return "{chip}, {cores} cores, {memory_gb} GiB, {system}, on the {device}. ".format(**machine) + versions
 
 
-class _Wiring:
+class _WiredMemory:
     """Keeps memory resident on Metal while any reply runs. The limit belongs to the whole process."""
 
     def __init__(self) -> None:
@@ -112,4 +112,4 @@ class _Wiring:
             mx.set_wired_limit(self.before)
 
 
-wired_memory = _Wiring()
+wired_memory = _WiredMemory()

@@ -46,7 +46,7 @@ class _StateDict(dict):
     """Unlike a plain dict, it can take the `_metadata` attribute that PyTorch stores."""
 
 
-class _Reader(pickle.Unpickler):
+class _TensorUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name.removesuffix("Storage") in STORAGES:
             return name.removesuffix("Storage")
@@ -69,7 +69,7 @@ def _read_archive(path: Path) -> dict[str, mx.array]:
         if any(entry.file_size > path.stat().st_size + MAX_PICKLE_BYTES for entry in archive.infolist()):
             raise ValueError("it is compressed, which PyTorch's files never are")
         index = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-        tensors = _Reader(io.BytesIO(archive.read(index))).load()
+        tensors = _TensorUnpickler(io.BytesIO(archive.read(index))).load()
         folder = index.removesuffix(".pkl")
         return {name: tensor.read(archive.read(f"{folder}/{tensor.key}")) for name, tensor in tensors.items()}
 

@@ -54,7 +54,7 @@ def keys_held() -> Iterator[None]:
         termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
-class _History(FileHistory):
+class _PrivateHistory(FileHistory):
     """Only its owner can read the file. As in a shell, a message that starts with a space is not written to it."""
 
     def __init__(self, path: Path) -> None:
@@ -92,7 +92,7 @@ def _terminal_reader(commands: Iterable[str]) -> Callable[[], str]:
         multiline=True,
         prompt_continuation=lambda width, line, is_wrapped: "" if is_wrapped else ".. ",
         key_bindings=keys,
-        history=_History(cache_folder() / "chat_history"),
+        history=_PrivateHistory(cache_folder() / "chat_history"),
         completer=WordCompleter([command for command in commands if command.startswith("/")], sentence=True),
         complete_while_typing=False,
         reserve_space_for_menu=0,

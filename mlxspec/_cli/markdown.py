@@ -31,7 +31,7 @@ class _CodeBlock(markdown.CodeBlock):
         yield Syntax(self.text.plain.rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
 
 
-class _Table(markdown.TableElement):
+class _FoldingTable(markdown.TableElement):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         """A word that is wider than its column goes on below. Rich would cut it short."""
         for table in super().__rich_console__(console, options):
@@ -46,7 +46,7 @@ class Markdown(markdown.Markdown):
         "heading_open": _Heading,
         "fence": _CodeBlock,
         "code_block": _CodeBlock,
-        "table_open": _Table,
+        "table_open": _FoldingTable,
     }
 
     def __init__(self, source: str) -> None:

@@ -12,7 +12,7 @@ from .._views import modules, origin
 
 
 @dataclass(frozen=True)
-class Family:
+class FamilyQuirks:
     no_trees: str | None = None  # This is why its trees would be wrong in a long context.
     absorbs_latent: bool = True  # If it has latent attention, that has the form that `latent.py` expects.
 
@@ -21,20 +21,20 @@ _SPARSE = "its sparse attention picks keys by their place in the cache"
 _SCALED = "it scales its queries by their place in the pass"
 
 FAMILIES = {
-    "deepseek_v32": Family(no_trees=_SPARSE),
-    "deepseek_v41": Family(no_trees=_SPARSE),
-    "iquestloopcoder": Family(no_trees="its second loop has a window of its own"),
-    "llama4": Family(no_trees="it cuts attention into chunks by each token's place in the pass"),
-    "minimax_m3_vl": Family(no_trees=_SPARSE),
-    "ministral3": Family(no_trees=_SCALED),
-    "mistral4": Family(no_trees=_SCALED, absorbs_latent=False),
-    "phi3small": Family(no_trees=_SPARSE),
+    "deepseek_v32": FamilyQuirks(no_trees=_SPARSE),
+    "deepseek_v41": FamilyQuirks(no_trees=_SPARSE),
+    "iquestloopcoder": FamilyQuirks(no_trees="its second loop has a window of its own"),
+    "llama4": FamilyQuirks(no_trees="it cuts attention into chunks by each token's place in the pass"),
+    "minimax_m3_vl": FamilyQuirks(no_trees=_SPARSE),
+    "ministral3": FamilyQuirks(no_trees=_SCALED),
+    "mistral4": FamilyQuirks(no_trees=_SCALED, absorbs_latent=False),
+    "phi3small": FamilyQuirks(no_trees=_SPARSE),
 }
 
 
-def of(module: nn.Module) -> Family:
+def of(module: nn.Module) -> FamilyQuirks:
     """The entry for the code of this very module."""
-    return FAMILIES.get(origin(module).__module__.removeprefix("mlx_lm.models."), Family())
+    return FAMILIES.get(origin(module).__module__.removeprefix("mlx_lm.models."), FamilyQuirks())
 
 
 def tree_obstacle(network: nn.Module) -> str | None:

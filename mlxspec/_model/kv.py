@@ -48,7 +48,7 @@ def _row_bytes(buffers: list[mx.array]) -> int:
     return sum(buffer.shape[1] * buffer.shape[3] * buffer.itemsize for buffer in buffers)
 
 
-class _Attention(LayerCache):
+class _AttentionCache(LayerCache):
     """What the caches that can take a tree have in common."""
 
     start = 0  # This is the position of the buffer's first row.
@@ -117,7 +117,7 @@ class _Attention(LayerCache):
         return 0 if self.keys is None else self.arrays()[0].shape[2]
 
 
-class _FullAttention(_Attention):
+class _FullAttention(_AttentionCache):
     """A cache with a row for every position, which can be cut to any length."""
 
     def __init__(self, float16: bool = False) -> None:
@@ -252,7 +252,7 @@ class QuantizedCache(_FullAttention):
         self.rewind(snapshot.length)
 
 
-class WindowCache(_Attention, StateCache):
+class WindowCache(_AttentionCache, StateCache):
     """A sliding window kept in time order, in a buffer with spare room.
 
     mlx-lm's ring buffer overwrites its oldest rows, so it cannot undo a pass once the window is full. This one drops

@@ -120,7 +120,7 @@ def _misplaced(layer: Any) -> Any:
     return layer if layer is None or isinstance(layer, ArraysCache) else _Misplaced(layer)
 
 
-class _Trial:
+class _Checks:
     """One wiring on one draw. Each check returns the logits to compare."""
 
     def __init__(self, wired: WiredNetwork, draw: _Draw) -> None:
@@ -188,7 +188,7 @@ class _Trial:
         ]
 
 
-Check = Callable[[_Trial], Compared]
+Check = Callable[[_Checks], Compared]
 
 
 class Probe:
@@ -200,7 +200,7 @@ class Probe:
         self._rounded = rounded
         vocab_size = self._reference(mx.array([[0, 0]]), cache=make_prompt_cache(self._reference)).shape[-1]
         self._draw = cache(partial(_Draw, self._reference, vocab_size))
-        self._trial = cache(lambda off, seed: _Trial(self._wire(off), self._draw(seed)))
+        self._trial = cache(lambda off, seed: _Checks(self._wire(off), self._draw(seed)))
 
     def run(self) -> Verdict:
         try:
@@ -222,7 +222,7 @@ class Probe:
             trees = Capability("its state cannot follow several branches at once")
         if trees:
             trees = self._check_verify(off, as_tree=True)
-        batching = self._check(off, "a shared pass", partial(_Trial.shared, as_tree=bool(trees)))
+        batching = self._check(off, "a shared pass", partial(_Checks.shared, as_tree=bool(trees)))
         return Verdict(Capabilities(rollback, trees, batching, replay), off)
 
     def _choose_fast_paths(self) -> tuple[tuple[FastPath, ...], Capability]:
@@ -239,7 +239,7 @@ class Probe:
         choices = dict.fromkeys([always, *((*always, path) for path in in_use), (*always, *in_use)])
         plain_only = None
         for off in choices:
-            if plain := self._check(off, "a plain step", _Trial.plain):
+            if plain := self._check(off, "a plain step", _Checks.plain):
                 rollback = self._check_verify(off, as_tree=False)
                 if rollback:
                     return off, rollback
@@ -258,7 +258,7 @@ class Probe:
     def _check_verify(self, off: tuple[FastPath, ...], as_tree: bool) -> Capability:
         what = "a tree" if as_tree else "a verify pass with a rollback"
         return self._check(
-            off, what, partial(_Trial.verify, as_tree=as_tree), partial(_Trial.isolated, as_tree=as_tree)
+            off, what, partial(_Checks.verify, as_tree=as_tree), partial(_Checks.isolated, as_tree=as_tree)
         )
 
     def _check(self, off: tuple[FastPath, ...], what: str, run: Check, isolated: Check | None = None) -> Capability:

@@ -61,7 +61,7 @@ class Recurrence(ABC):
         arguments = dict(zip(self._parameters, args, strict=False)) | kwargs
         output, state = self._verify(context.current_tree(), arguments)
         if (record := _recording.get()) and record.current:
-            record.current.calls.append(_Call(self, arguments, state))
+            record.current.calls.append(_RecurrenceCall(self, arguments, state))
         return output, state
 
     @abstractmethod
@@ -130,7 +130,7 @@ class _StockRecurrence(Recurrence):
 
 
 @dataclass
-class _Call:
+class _RecurrenceCall:
     recurrence: Recurrence
     arguments: dict[str, Any]
     state: mx.array | None  # This is what the call returned, until the slot that received it is known.
@@ -153,21 +153,21 @@ class _Window:
 
 
 @dataclass
-class _Pass:
+class _LayerPass:
     """What one layer's cache keeps of a verify pass."""
 
     start: int
     before: list[Any] | None = None  # These are the slots as the pass found them.
     conv_inputs: list[mx.array] = field(default_factory=list)
-    calls: list[_Call] = field(default_factory=list)
-    sources: list[_Call | _Window] | None = None  # Each slot has one, unless the pass cannot be replayed.
+    calls: list[_RecurrenceCall] = field(default_factory=list)
+    sources: list[_RecurrenceCall | _Window] | None = None  # Each slot has one, unless the pass cannot be replayed.
     path: list[int] | None = None  # These rows of a tree were committed.
 
     def find_sources(self, slots: list[Any], rows: int) -> None:
         """A slot holds either what a recurrence returned, or the last rows of the next convolution's input."""
         returned = {id(call.state): call for call in self.calls}
         conv_inputs = iter(self.conv_inputs)
-        sources: list[_Call | _Window] = []
+        sources: list[_RecurrenceCall | _Window] = []
         for slot in slots:
             if id(slot) in returned:
                 sources.append(returned[id(slot)])
@@ -195,7 +195,7 @@ def _is_window_of(slot: Any, padded: mx.array, rows: int) -> bool:
 class _Recording:
     """A layer reads its cache before it convolves or recurs, so both belong to the cache that was read last."""
 
-    current: _Pass | None = None
+    current: _LayerPass | None = None
 
 
 _recording: ContextVar[_Recording | None] = ContextVar("recording", default=None)
@@ -243,8 +243,8 @@ class RecurrentCache(StateCache, ArraysCache):
     def __init__(self, size: int) -> None:
         StateCache.__init__(self)
         ArraysCache.__init__(self, size)
-        self.passes: list[_Pass] = []
-        self._building: _Pass | None = None
+        self.passes: list[_LayerPass] = []
+        self._building: _LayerPass | None = None
         self._undoable = 0
         self._stale = False  # The slots still hold rows that have been taken back.
 
@@ -270,7 +270,7 @@ class RecurrentCache(StateCache, ArraysCache):
             self._stale = False
 
     def begin_pass(self, undo: int) -> None:
-        self._building = _Pass(self.offset) if undo else None
+        self._building = _LayerPass(self.offset) if undo else None
         self._undoable = undo
 
     def end_pass(self, rows: int) -> None:
@@ -288,7 +288,7 @@ class RecurrentCache(StateCache, ArraysCache):
         self.offset = last.start + len(path)
         self._stale = True
 
-    def _pass_over(self, length: int) -> _Pass | None:
+    def _pass_over(self, length: int) -> _LayerPass | None:
         return next((kept for kept in reversed(self.passes) if kept.start <= length), None)
 
     def _can_undo(self, length: int) -> bool:

@@ -11,7 +11,7 @@ from pydantic import Field
 from .._chat.events import CallDelta, CallDropped, CallEnd, CallStart, Reasoning, Text
 from .chat_request import ChatRequest, ContextRefusal, End, Event, Json, Refusal
 from .history import History, earlier_call
-from .protocol import Body, Format, Part, Thinking, Writer
+from .protocol import Body, Format, Part, ThinkingSetting, Writer
 from .tool_table import Origin, function_tool
 
 ERRORS = {
@@ -30,7 +30,7 @@ SIGNATURE = "mlxspec.1."
 PINGS_BEFORE_FORCED_CALL = 6
 
 
-class Tool(Part):
+class AnthropicTool(Part):
     type: str | None = None
     name: str = ""
     description: str | None = None
@@ -48,7 +48,7 @@ class Tool(Part):
             history.tools.add(Origin(self.name), replace(tool, deferred=bool(self.defer_loading)))
 
 
-class Message(Part):
+class AnthropicMessage(Part):
     role: Literal["user", "assistant", "system"]
     content: str | list[Json] = ""
 
@@ -67,7 +67,7 @@ class Message(Part):
                     prefix = "Error: " if block.get("is_error") else ""
                     history.add_result(_text(block, "tool_use_id"), prefix + history.text(block.get("content")))
                 case {"type": "tool_addition", "tool": {"definition": dict(definition)}}:
-                    tool = Tool.model_validate(definition | {"defer_loading": True})
+                    tool = AnthropicTool.model_validate(definition | {"defer_loading": True})
                     tool.declare(history)
                     parts.append(history.tools.loaded(tool.name))
                 case {"type": "tool_addition", "tool": {"name": str(name)}}:
@@ -100,7 +100,7 @@ def _reasoning_of(block: Json) -> str:
         return ""
 
 
-class ToolChoice(Part):
+class AnthropicToolChoice(Part):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = False
@@ -119,10 +119,10 @@ class OutputConfig(Part):
 
 
 class MessagesBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
     system: str | list[Json] | None = None
-    tools: list[Tool] | None = None
-    tool_choice: ToolChoice | None = None
+    tools: list[AnthropicTool] | None = None
+    tool_choice: AnthropicToolChoice | None = None
     output_config: OutputConfig | None = None
     output_format: Format | None = None
 
@@ -177,7 +177,7 @@ class MessagesWriter(Writer):
 
     @property
     def hides_reasoning(self) -> bool:
-        return isinstance(self.body.thinking, Thinking) and self.body.thinking.display == "omitted"
+        return isinstance(self.body.thinking, ThinkingSetting) and self.body.thinking.display == "omitted"
 
     def begin(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.whole()}

@@ -23,7 +23,7 @@ class Definition(Part):
     format: Json | None = None
 
 
-class Tool(Part):
+class ChatTool(Part):
     type: str = "function"
     function: Definition | None = None
     custom: Definition | None = None
@@ -47,10 +47,10 @@ class Tool(Part):
 
 class AllowedTools(Part):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Tool]
+    tools: list[ChatTool]
 
 
-class ToolChoice(Tool):
+class ChatToolChoice(ChatTool):
     allowed_tools: AllowedTools | None = None
 
 
@@ -71,7 +71,7 @@ class Call(Part):
         return earlier_call(self.id, self.function.name, self.function.arguments)
 
 
-class Message(Part):
+class ChatMessage(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Json | str] | Json | None = None
     name: str | None = None
@@ -126,9 +126,9 @@ class Common(Body):
 
 
 class ChatBody(Common):
-    messages: Annotated[list[Message], Field(min_length=1)]
-    tools: list[Tool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
+    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    tools: list[ChatTool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ChatToolChoice | None = None
     parallel_tool_calls: bool | None = True
     continue_final_message: bool | None = False
     add_generation_prompt: bool | None = None
@@ -150,7 +150,7 @@ class ChatBody(Common):
 
     def _choose_tools(self, request: ChatRequest) -> None:
         choice = self.tool_choice
-        if not isinstance(choice, ToolChoice):
+        if not isinstance(choice, ChatToolChoice):
             request.choose_tools(choice or "auto", [])
         elif allowed := choice.allowed_tools:
             request.choose_tools(allowed.mode if allowed.tools else "none", [tool.name() for tool in allowed.tools])

@@ -16,7 +16,7 @@ CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 RESULTS = ("function_call_output", "custom_tool_call_output")
 
 
-class Tool(Part):
+class ResponsesTool(Part):
     """A tool or a namespace of them. It keeps every key, because the response repeats it."""
 
     model_config = ConfigDict(extra="allow")
@@ -28,7 +28,7 @@ class Tool(Part):
     format: Json | None = None
     defer_loading: bool | None = False
     execution: str | None = None
-    tools: list["Tool"] | None = None
+    tools: list["ResponsesTool"] | None = None
 
     def declare(self, history: History, deferred: bool = False, namespace: str | None = None) -> list[str]:
         """Returns the flat names of the tools that it adds."""
@@ -56,14 +56,14 @@ class Tool(Part):
         return [history.tools.add(origin, replace(tool, deferred=deferred or bool(self.defer_loading)))]
 
 
-class ToolChoice(Part):
+class ResponsesToolChoice(Part):
     """One tool, or with the type `allowed_tools` a list of them."""
 
     type: str
     name: str = ""
     namespace: str | None = None
     mode: Literal["auto", "required"] = "auto"
-    tools: list["ToolChoice"] | None = None
+    tools: list["ResponsesToolChoice"] | None = None
 
     def apply(self, request: ChatRequest) -> None:
         if self.type != "allowed_tools":
@@ -91,7 +91,7 @@ class Item(Part):
     arguments: Any = None
     input: Any = None
     output: Any = None
-    tools: list[Tool] | Json | None = None
+    tools: list[ResponsesTool] | Json | None = None
 
     def add_to(self, history: History) -> None:
         tools = self.tools if isinstance(self.tools, list) else []
@@ -142,8 +142,8 @@ class ResponsesBody(Body):
     PROMPT_FIELD: ClassVar[str] = "input"
     input: str | list[Item]
     instructions: str | None = None
-    tools: list[Tool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
+    tools: list[ResponsesTool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice | None = None
     parallel_tool_calls: bool | None = True
     text: TextSettings | None = None
     include: list[str] | None = None
@@ -165,7 +165,7 @@ class ResponsesBody(Body):
 
     def ask(self) -> ChatRequest:
         request = self.start_chat(self._history())
-        if isinstance(self.tool_choice, ToolChoice):
+        if isinstance(self.tool_choice, ResponsesToolChoice):
             self.tool_choice.apply(request)
         else:
             request.choose_tools(self.tool_choice or "auto", [])

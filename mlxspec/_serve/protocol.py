@@ -44,7 +44,7 @@ class Format(Schema):
         set_option(request, where, "json_schema", {"type": "object"} if definition is None else definition)
 
 
-class Thinking(Part):
+class ThinkingSetting(Part):
     """Anthropic's setting. Any type but `enabled` and `disabled` leaves the choice to the server."""
 
     type: str = "enabled"
@@ -72,7 +72,7 @@ class Body(BaseModel):
     # Every server has its own way to ask for reasoning, and each route takes all of them.
     reasoning_effort: str | None = None
     reasoning: ReasoningSettings | None = None
-    thinking: Thinking | bool | None = None
+    thinking: ThinkingSetting | bool | None = None
     enable_thinking: bool | None = None
     think: bool | str | None = None
 
@@ -116,7 +116,7 @@ class Body(BaseModel):
             request.options["thinking"] = effort != "none"
         if reasoning.max_tokens is not None:
             set_option(request, "reasoning.max_tokens", "thinking_budget", reasoning.max_tokens)
-        if isinstance(self.thinking, Thinking):
+        if isinstance(self.thinking, ThinkingSetting):
             if self.thinking.type in ("enabled", "disabled"):
                 request.options["thinking"] = self.thinking.type == "enabled"
             if self.thinking.budget_tokens is not None:

@@ -22,7 +22,7 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 Parents = Sequence[int] | None
 
 
-class _Recurrence(ABC):
+class _RecurrentKernel(ABC):
     """A kernel on one layer's weights. It returns its outputs and the new state, or for a tree only the outputs."""
 
     per_row: tuple[str, ...]
@@ -34,7 +34,7 @@ class _Recurrence(ABC):
         return self(**arguments, parents=parents)[0]
 
 
-class _ShortConvolution(_Recurrence):
+class _ShortConvolution(_RecurrentKernel):
     per_row = ("qkv",)
 
     def __init__(self, native: ModuleType, layer: qwen3_5.GatedDeltaNet) -> None:
@@ -49,7 +49,7 @@ class _ShortConvolution(_Recurrence):
         return self._kernel(qkv, self._weight, state, parents)
 
 
-class _NormedDelta(_Recurrence):
+class _NormedDelta(_RecurrentKernel):
     per_row = ("qkv", "z", "a", "b")
 
     def __init__(self, native: ModuleType, layer: qwen3_5.GatedDeltaNet) -> None:

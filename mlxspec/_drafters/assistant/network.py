@@ -14,7 +14,7 @@ from ..heads.head import HeadCheckpoint, fill
 MODEL_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 
 
-class _Body(nn.Module):
+class _AssistantTrunk(nn.Module):
     def __init__(self, args: gemma4_text.ModelArgs) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(args.vocab_size, args.hidden_size)  # This serves only as the LM head.
@@ -49,7 +49,7 @@ class AssistantHead(nn.Module):
         text = config["text_config"]
         args = gemma4_text.ModelArgs.from_dict(text | {"num_kv_shared_layers": text["num_hidden_layers"]})
         self.pre_projection = nn.Linear(2 * target_width, args.hidden_size, bias=False)
-        self.model = _Body(args)
+        self.model = _AssistantTrunk(args)
         self.post_projection = nn.Linear(args.hidden_size, target_width, bias=False)
         if not config.get("tie_word_embeddings", True):
             self.lm_head = nn.Linear(args.hidden_size, args.vocab_size, bias=False)

@@ -135,9 +135,9 @@ class AutoregressiveHead(BatchedDrafter):
         results = steps.run_together([drafter.take_waiting() for drafter in drafters])
         logits = score([drafter.logits for drafter in drafters], [states[-1:] for states, _ in results])
         features = [features[:, -1:] for _, features in results]
-        rounds = list(map(_Drafting, drafters, budgets, samplers, features))
+        rounds = list(map(_LaterSteps, drafters, budgets, samplers, features))
 
-        def step(fronts: dict[_Drafting, Front]) -> list[mx.array]:
+        def step(fronts: dict[_LaterSteps, Front]) -> list[mx.array]:
             results = steps.run_together([drafting.next_rows(front) for drafting, front in fronts.items()])
             for drafting, (_, features) in zip(fronts, results, strict=True):
                 drafting.features = features
@@ -166,7 +166,7 @@ class AutoregressiveHead(BatchedDrafter):
         return caches + sum(features.nbytes for features in self.waiting)
 
 
-class _Drafting:
+class _LaterSteps:
     """One sequence's later steps in one round."""
 
     def __init__(self, drafter: AutoregressiveHead, budget: Budget, sampler: Sampler, features: mx.array) -> None:

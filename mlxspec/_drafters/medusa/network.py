@@ -12,7 +12,7 @@ from ..heads.layers import TargetShape, reduced_vocabulary
 PREFIX = re.compile(r"^(medusa_heads?\.)")
 
 
-class _Block(nn.Module):
+class _ResidualStack(nn.Module):
     def __init__(self, width: int, depth: int, bias: bool) -> None:
         super().__init__()
         self.layers = [nn.Linear(width, width, bias=bias) for _ in range(depth)]
@@ -28,7 +28,7 @@ class MedusaHead(nn.Module):
 
     def __init__(self, width: int, count: int, depth: int, bias: bool, rows: int, shared: bool = False) -> None:
         super().__init__()
-        self.blocks = [_Block(width, depth, bias) for _ in range(count)]
+        self.blocks = [_ResidualStack(width, depth, bias) for _ in range(count)]
         self.lm_heads = [nn.Linear(width, rows, bias=False) for _ in range(1 if shared else count)]
         self.spread: nn.Module = nn.Identity()
 

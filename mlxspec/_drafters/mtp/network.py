@@ -24,7 +24,7 @@ class Wiring:
 
 
 @dataclass(frozen=True)
-class Family:
+class MTPFamily:
     layer: Callable[[Config], nn.Module]
     prefix: str = "mtp."  # The original checkpoint's names start with this. {depth} is the target's layer count.
     names: dict[str, str] = field(default_factory=dict)  # This maps our names to the original's, where they differ.
@@ -44,9 +44,9 @@ def _qwen3_next_layer(config: Config) -> nn.Module:
     return qwen3_next.Qwen3NextDecoderLayer(args, args.full_attention_interval - 1)
 
 
-def _extra_layer_family(args: Any, layer: Any) -> Family:
+def _extra_layer_family(args: Any, layer: Any) -> MTPFamily:
     """DeepSeek and GLM store the head as one more layer of the target."""
-    return Family(
+    return MTPFamily(
         lambda config: layer(args.from_dict(config), config["num_hidden_layers"]),
         prefix="model.layers.{depth}.",
         names={
@@ -60,7 +60,7 @@ def _extra_layer_family(args: Any, layer: Any) -> Family:
     )
 
 
-_QWEN = Family(_qwen3_5_layer, norms_less_one=True)
+_QWEN = MTPFamily(_qwen3_5_layer, norms_less_one=True)
 FAMILIES = {
     "qwen3_5": _QWEN,
     "qwen3_5_moe": _QWEN,
@@ -72,7 +72,7 @@ FAMILIES = {
     "glm4_moe_lite": replace(
         _extra_layer_family(glm4_moe_lite.ModelArgs, glm4_moe_lite.Glm4MoeLiteDecoderLayer), array_mask=True
     ),
-    "mimo": Family(
+    "mimo": MTPFamily(
         lambda config: mimo.TransformerBlock(mimo.ModelArgs.from_dict(config)),
         prefix="model.mtp_layers.0.",
         names={
@@ -90,13 +90,13 @@ FAMILIES = {
 
 # `mlxspec train` makes this kind of head. Its config is its own, so it serves a target of any family.
 TRAINED_TYPE = "mlxspec_mtp"
-TRAINED = Family(lambda config: llama.TransformerBlock(llama.ModelArgs.from_dict(config)))
+TRAINED = MTPFamily(lambda config: llama.TransformerBlock(llama.ModelArgs.from_dict(config)))
 
 
 class MTPHead(nn.Module):
     """Row i joins the target's state at position i with token i + 1, and predicts token i + 2."""
 
-    def __init__(self, family: Family, config: Config) -> None:
+    def __init__(self, family: MTPFamily, config: Config) -> None:
         super().__init__()
         text = text_config(config)
         width = text["hidden_size"]

@@ -11,7 +11,7 @@ from ..._model.config import Config, text_config
 from ..heads.head import HeadCheckpoint, Tensors, fill, misfit
 from . import norms as mtp_norms
 from .files import COPIES, head_prefix
-from .network import FAMILIES, TRAINED, Family, MTPHead
+from .network import FAMILIES, TRAINED, MTPFamily, MTPHead
 
 OWN_PARTS = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
 FP8_BLOCK = 128
@@ -56,7 +56,7 @@ def build_trained(stored: HeadCheckpoint, width: int) -> MTPHead:
     return head
 
 
-def _our_name(name: str, family: Family) -> str:
+def _our_name(name: str, family: MTPFamily) -> str:
     for part in OWN_PARTS:
         for spelling in (part, family.names.get(part, part)):
             if name.startswith(f"{spelling}."):
@@ -66,7 +66,7 @@ def _our_name(name: str, family: Family) -> str:
     return f"layers.0.{name.removeprefix('mtp_block.')}"
 
 
-def _their_name(name: str, family: Family, config: Config, file_names: dict[str, str]) -> str:
+def _their_name(name: str, family: MTPFamily, config: Config, file_names: dict[str, str]) -> str:
     """Returns what a tensor that the file lacks would be called there."""
     original = family.prefix.format(depth=text_config(config)["num_hidden_layers"])
     if not any(theirs.startswith(original) for theirs in file_names.values()):

@@ -25,7 +25,7 @@ from .watchdog import Watchdog
 IDLE_SECONDS = 0.1  # Waiting for an announcement keeps a core busy, so an idle follower sleeps first.
 
 
-class Work(IntEnum):
+class WorkKind(IntEnum):
     IDLE = auto()
     START = auto()
     PREFILL = auto()
@@ -75,31 +75,31 @@ class Leader(_Rank):
 
     def step(self) -> None:
         if not self.busy:
-            self._announce(Work.IDLE)
+            self._announce(WorkKind.IDLE)
         self.watchdog.beat()
         super().step()
 
     def _take(self, request: Request) -> Sequence:
         number = self._numbers[request] = next(self._counter)
         checkpoints = request.checkpoints
-        self._announce(Work.START, number, request.reply.room, len(checkpoints), *checkpoints, *request.context)
+        self._announce(WorkKind.START, number, request.reply.room, len(checkpoints), *checkpoints, *request.context)
         return super()._take(request)
 
     def _run_chunk(self, request: Request, size: int, checkpoints: Collection[int]) -> None:
-        self._announce(Work.PREFILL, self._numbers[request], size, *checkpoints)
+        self._announce(WorkKind.PREFILL, self._numbers[request], size, *checkpoints)
         super()._run_chunk(request, size, checkpoints)
 
     def _decode(self, requests: list[Request]) -> None:
-        self._announce(Work.DECODE, *(self._numbers[request] for request in requests))
+        self._announce(WorkKind.DECODE, *(self._numbers[request] for request in requests))
         super()._decode(requests)
 
     def _release(self, request: Request) -> None:
         if request in self._numbers:
-            self._announce(Work.RELEASE, self._numbers.pop(request))
+            self._announce(WorkKind.RELEASE, self._numbers.pop(request))
         super()._release(request)
 
     def close(self) -> None:
-        self._announce(Work.STOP)
+        self._announce(WorkKind.STOP)
         super().close()
 
 
@@ -111,18 +111,18 @@ class Follower(_Rank):
         while not self.watchdog.signal_is_overdue:
             work, *values = broadcast([], self.group)
             self.watchdog.beat()
-            self.cache.step(idle=work == Work.IDLE)
-            if work == Work.STOP:
+            self.cache.step(idle=work == WorkKind.IDLE)
+            if work == WorkKind.STOP:
                 return
-            if work == Work.IDLE:
+            if work == WorkKind.IDLE:
                 time.sleep(IDLE_SECONDS)
-            elif work == Work.START:
+            elif work == WorkKind.START:
                 requests[values[0]] = self._start(*values[1:])
-            elif work == Work.PREFILL:
+            elif work == WorkKind.PREFILL:
                 self._run_chunk(requests[values[0]], values[1], values[2:])
-            elif work == Work.DECODE:
+            elif work == WorkKind.DECODE:
                 self._follow_round([requests[number] for number in values])
-            elif work == Work.RELEASE:
+            elif work == WorkKind.RELEASE:
                 self.abort(requests.pop(values[0]))
         raise MlxspecError("This rank was stopped while the first was still serving, so the server ends.")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from ..._errors import brief, log
 from . import backups, block_file
 from .folder import SUFFIX, CacheFolder
-from .tree import ROWS, Arrays, Block, Segment
+from .tree import ROWS, Arrays, CachedBlock, Segment
 
 HEADER_BYTES = 20_000  # No header is expected to be larger.
 MAX_JOBS = 16  # The writer holds at most this many conversations.
@@ -43,10 +43,10 @@ class DiskTier:
         self._sweep_at = 0.0
         self.sweep_if_due()
 
-    def _file(self, block: Block) -> Path:
+    def _file(self, block: CachedBlock) -> Path:
         return self.path / (block.name + SUFFIX)
 
-    def index(self, roots: list[Segment]) -> list[Block]:
+    def index(self, roots: list[Segment]) -> list[CachedBlock]:
         """Hang the stored blocks on the tree, without their arrays."""
         self.wait()
         headers = []
@@ -68,7 +68,7 @@ class DiskTier:
             raise ValueError("it holds another block")
         return header
 
-    def read(self, block: Block) -> Arrays | None:
+    def read(self, block: CachedBlock) -> Arrays | None:
         """A file that is missing, damaged or not this block's is a miss."""
         for _, waiting in self._jobs:
             if block.name in waiting:
@@ -79,7 +79,7 @@ class DiskTier:
             return arrays
         return None
 
-    def save(self, blocks: list[Block]) -> None:
+    def save(self, blocks: list[CachedBlock]) -> None:
         """Have these blocks written, but for those that are there already. Each may need those before it."""
         writes = [_Write(self._file(block), self._header(block), block.arrays, block.nbytes) for block in blocks]
         unwritten = {block.name: block.arrays for block in blocks if block.arrays is not None and not block.saved}
@@ -91,7 +91,7 @@ class DiskTier:
             self._sweep_at = time.time() + SWEEP_SECONDS
             self._jobs.append((self._writer.submit(self._with_lock, self._sweep), {}))
 
-    def _header(self, block: Block) -> block_file.Header:
+    def _header(self, block: CachedBlock) -> block_file.Header:
         segment = block.segment
         assert segment.parent is not None
         header = {"key": self.key, "name": block.name, "kind": block.kind, "start": segment.start}
@@ -179,7 +179,7 @@ def _removed_if_damaged(path: Path) -> Iterator[None]:
             path.unlink()
 
 
-def _attach(header: block_file.Header, segments: dict[str, Segment]) -> Block | None:
+def _attach(header: block_file.Header, segments: dict[str, Segment]) -> CachedBlock | None:
     """A block whose earlier tokens are gone is left alone, as they may be stored again."""
     segment_name, _, kind = header["name"].partition("-")
     if header.get("parent", segment_name) not in segments:
@@ -191,7 +191,7 @@ def _attach(header: block_file.Header, segments: dict[str, Segment]) -> Block | 
             raise ValueError("its tokens are damaged")
         segments[segment_name] = segment
     segment = segments[segment_name]
-    block = Block(segment, int(kind) if kind.isdecimal() else kind, saved=True)
+    block = CachedBlock(segment, int(kind) if kind.isdecimal() else kind, saved=True)
     segment.blocks[block.kind] = block
     return block
 

@@ -14,7 +14,7 @@ from ..._model.state import Snapshot
 from .base import PromptCache
 from .disk import DiskTier
 from .store import BlockStore
-from .tree import ROWS, SEGMENT, SPARE_ROWS, Arrays, Block, Path, match
+from .tree import ROWS, SEGMENT, SPARE_ROWS, Arrays, CachedBlock, Path, match
 
 # Inside a long text, state is checkpointed this often near its end, where prompts part most, and less often before.
 NEAR_INTERVAL = 2048
@@ -128,7 +128,9 @@ class PrefixCache(PromptCache):
         spare, length = self._joined(path, SPARE_ROWS, found, path.length)
         return Snapshot(path.length, rows | {name: array[..., :length, :] for name, array in spare.items()}, state)
 
-    def _joined(self, path: Path, kind: str, found: dict[Block, Arrays | None], capacity: int) -> tuple[Arrays, int]:
+    def _joined(
+        self, path: Path, kind: str, found: dict[CachedBlock, Arrays | None], capacity: int
+    ) -> tuple[Arrays, int]:
         """Copy a path's rows into new buffers, up to a block that is missing. Returns those and their filled rows."""
         joined: Arrays = {}
         length = 0
@@ -294,5 +296,5 @@ def _nbytes(arrays: Arrays) -> int:
     return sum(array.nbytes for array in arrays.values())
 
 
-def _is_resident(block: Block | None) -> bool:
+def _is_resident(block: CachedBlock | None) -> bool:
     return block is not None and block.arrays is not None

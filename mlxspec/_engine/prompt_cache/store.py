@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from .disk import DiskTier
-from .tree import ROWS, Arrays, Block, Kind, Path, Segment
+from .tree import ROWS, Arrays, CachedBlock, Kind, Path, Segment
 
 BYTES_A_TOKEN = 40  # What Python spends on a token in a list.
 
@@ -13,7 +13,7 @@ class BlockStore:
         self.disk = disk
         # Quantized rows cannot continue float rows, so each has its own tree. The key says whether it is quantized.
         self.roots = {False: Segment("float"), True: Segment("quantized")}
-        self._resident: dict[Block, None] = {}
+        self._resident: dict[CachedBlock, None] = {}
         self._resident_bytes = 0
         self._conversations: int | None = 0  # It is counted again after a change.
         self._leaving_bytes = 0  # These have been evicted, but the writer may still hold them.
@@ -37,7 +37,7 @@ class BlockStore:
 
     def add(self, segment: Segment, kind: Kind, arrays: Arrays) -> None:
         """The arrays must be evaluated and contiguous."""
-        block = segment.blocks.setdefault(kind, Block(segment, kind))
+        block = segment.blocks.setdefault(kind, CachedBlock(segment, kind))
         block.arrays = arrays
         block.nbytes = sum(array.nbytes for array in arrays.values())
         if kind == ROWS:
@@ -46,7 +46,7 @@ class BlockStore:
         self._conversations = None
         self._resident_bytes += block.nbytes
 
-    def read(self, block: Block) -> Arrays | None:
+    def read(self, block: CachedBlock) -> Arrays | None:
         """Return a block's arrays from the disk. A block that cannot be read is forgotten."""
         arrays = self.disk.read(block) if self.disk else None
         if arrays is None:
@@ -74,21 +74,21 @@ class BlockStore:
             self._evict(next(iter(self._resident)))
         mx.clear_cache()
 
-    def _evict(self, block: Block) -> None:
+    def _evict(self, block: CachedBlock) -> None:
         if block.saved:
             self._leaving_bytes += block.nbytes
             self._release(block)
         else:
             self.forget(block)
 
-    def _release(self, block: Block) -> None:
+    def _release(self, block: CachedBlock) -> None:
         if block in self._resident:
             del self._resident[block]
             self._conversations = None
             self._resident_bytes -= block.nbytes
         block.arrays = None
 
-    def forget(self, block: Block) -> None:
+    def forget(self, block: CachedBlock) -> None:
         """Take a block out of the tree, with all that is useless without it."""
         if block.segment.blocks.get(block.kind) is not block:
             return

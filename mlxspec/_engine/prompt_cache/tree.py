@@ -26,7 +26,7 @@ Arrays = dict[str, mx.array]
 
 
 @dataclass(eq=False)
-class Block:
+class CachedBlock:
     segment: "Segment"
     kind: Kind
     arrays: Arrays | None = None  # It is None while the block is only on the disk.
@@ -46,7 +46,7 @@ class Segment:
     start: int = 0
     tokens: list[int] = field(default_factory=list)
     provisional: bool = False  # It holds a reply, which the next prompt may rewrite.
-    blocks: dict[Kind, Block] = field(default_factory=dict)
+    blocks: dict[Kind, CachedBlock] = field(default_factory=dict)
     # Children are found by their first position and its two tokens. Only another process's segments can share those.
     children: dict[tuple[int, ...], list["Segment"]] = field(default_factory=dict)
 
@@ -104,7 +104,7 @@ class Path:
     def cut(self, length: int) -> "Path":
         return Path(self.root, [segment for segment in self.segments if segment.start < length], length)
 
-    def states(self) -> list[Block]:
+    def states(self) -> list[CachedBlock]:
         """The states on the path, from the shortest length to the longest."""
         found = [
             (kind, block)
@@ -114,7 +114,7 @@ class Path:
         ]
         return [block for _, block in sorted(found, key=lambda pair: pair[0])]
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[CachedBlock]:
         """The blocks on the path, each after those without which it is useless."""
         rows = [segment.blocks.get(kind) for kind in (ROWS, SPARE_ROWS) for segment in self.segments]
         ordered = [block for block in rows if block] + self.states()

@@ -55,7 +55,7 @@ class _Target:
 
 
 @dataclass
-class _Output:
+class _Converted:
     config: Config
     tensors: Tensors = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
@@ -163,9 +163,9 @@ def _choose_dtype(asked: str | None, config: Config) -> Any:
     return DTYPES.get(str(name))
 
 
-def _language_model(model: LanguageModel, folder: Path, target: _Target) -> _Output:
+def _language_model(model: LanguageModel, folder: Path, target: _Target) -> _Converted:
     network = model.network
-    output = _Output(model.config, has_vision_tower="vision_tower" in getattr(network, "model", {}))
+    output = _Converted(model.config, has_vision_tower="vision_tower" in getattr(network, "model", {}))
     kept_head = _add_own_head(output, model, folder, target)
 
     if target.dtype:
@@ -188,7 +188,7 @@ def _language_model(model: LanguageModel, folder: Path, target: _Target) -> _Out
     return output
 
 
-def _add_own_head(output: _Output, model: LanguageModel, folder: Path, target: _Target) -> set[str]:
+def _add_own_head(output: _Converted, model: LanguageModel, folder: Path, target: _Target) -> set[str]:
     """Puts the model's MTP head into `output`. Returns the names of the source's tensors that this accounts for."""
     try:
         stored = mtp_files.find(folder, model.name, model.config)
@@ -244,7 +244,7 @@ def _quantize(model: LanguageModel, quantization: Quantization, recipe: str | No
     return config
 
 
-def _head_alone(head_format: HeadFormat, stored: HeadCheckpoint, target: _Target) -> _Output:
+def _head_alone(head_format: HeadFormat, stored: HeadCheckpoint, target: _Target) -> _Converted:
     """A head keeps its own layout and names, except an MTP head, whose published layouts are ambiguous."""
     if target.recipe:
         raise MlxspecError("--quant-predicate is for whole models. Give a draft head one width, with --q-bits.")
@@ -262,4 +262,4 @@ def _head_alone(head_format: HeadFormat, stored: HeadCheckpoint, target: _Target
         config["quantization"] = vars(quantization)
     metadata = {key: value for key, value in stored.metadata.items() if key.startswith("mlxspec")}
     metadata[files.FORMAT_KEY] = str(files.FORMAT_VERSION)
-    return _Output(config, shrink_head(tensors, target.dtype, quantization), metadata)
+    return _Converted(config, shrink_head(tensors, target.dtype, quantization), metadata)

@@ -33,7 +33,7 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
-class Setup:
+class AgentSetup:
     environment: dict[str, str]
     arguments: list[str] = field(default_factory=list)
 
@@ -43,7 +43,7 @@ class Agent:
     title: str
     install: str
     # The folder is private and temporary. It is for settings that an agent reads only from a file.
-    configure: Callable[[Endpoint, Path], Setup]
+    configure: Callable[[Endpoint, Path], AgentSetup]
 
 
 def _write_json(path: Path, value: Any) -> str:
@@ -51,7 +51,7 @@ def _write_json(path: Path, value: Any) -> str:
     return str(path)
 
 
-def _claude(endpoint: Endpoint, folder: Path) -> Setup:
+def _claude(endpoint: Endpoint, folder: Path) -> AgentSetup:
     environment = {
         "ANTHROPIC_BASE_URL": endpoint.url,
         "ANTHROPIC_AUTH_TOKEN": endpoint.api_key,
@@ -71,10 +71,10 @@ def _claude(endpoint: Endpoint, folder: Path) -> Setup:
     for cloud in ("BEDROCK", "VERTEX", "FOUNDRY"):
         environment[f"CLAUDE_CODE_USE_{cloud}"] = "0"
     # The `env` table of the user's settings.json wins over the environment, and --settings wins over both.
-    return Setup(environment, ["--settings", _write_json(folder / "settings.json", {"env": environment})])
+    return AgentSetup(environment, ["--settings", _write_json(folder / "settings.json", {"env": environment})])
 
 
-def _codex(endpoint: Endpoint, folder: Path) -> Setup:
+def _codex(endpoint: Endpoint, folder: Path) -> AgentSetup:
     settings = {
         "model": endpoint.model,
         "model_provider": "mlxspec",
@@ -90,10 +90,10 @@ def _codex(endpoint: Endpoint, folder: Path) -> Setup:
     }
     # Codex reads each value as TOML, whose strings and integers are written as JSON's are.
     arguments = [f"--config={key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
-    return Setup({"MLXSPEC_API_KEY": endpoint.api_key}, arguments)
+    return AgentSetup({"MLXSPEC_API_KEY": endpoint.api_key}, arguments)
 
 
-def _opencode(endpoint: Endpoint, folder: Path) -> Setup:
+def _opencode(endpoint: Endpoint, folder: Path) -> AgentSetup:
     options = {
         "baseURL": f"{endpoint.url}/v1",
         "apiKey": endpoint.api_key,
@@ -111,7 +111,7 @@ def _opencode(endpoint: Endpoint, folder: Path) -> Setup:
     config = _inline_opencode_config()
     config["provider"] = config.get("provider", {}) | {"mlxspec": provider | {"models": {endpoint.model: model}}}
     config["model"] = config["small_model"] = f"mlxspec/{endpoint.model}"
-    return Setup({"OPENCODE_CONFIG_CONTENT": json.dumps(config)})
+    return AgentSetup({"OPENCODE_CONFIG_CONTENT": json.dumps(config)})
 
 
 def _inline_opencode_config() -> dict[str, Any]:
@@ -122,7 +122,7 @@ def _inline_opencode_config() -> dict[str, Any]:
         raise MlxspecError("OPENCODE_CONFIG_CONTENT is not a JSON object. Correct it, or unset it.") from error
 
 
-def _aider(endpoint: Endpoint, folder: Path) -> Setup:
+def _aider(endpoint: Endpoint, folder: Path) -> AgentSetup:
     name = f"openai/{endpoint.model}"
     metadata = {
         "litellm_provider": "openai",
@@ -146,7 +146,7 @@ def _aider(endpoint: Endpoint, folder: Path) -> Setup:
         f"--model-settings-file={_write_json(folder / 'settings.yml', settings)}",
     ]
     # LiteLLM would otherwise fetch a price list that does not have this model.
-    return Setup({"OPENAI_API_KEY": endpoint.api_key, "LITELLM_LOCAL_MODEL_COST_MAP": "True"}, arguments)
+    return AgentSetup({"OPENAI_API_KEY": endpoint.api_key, "LITELLM_LOCAL_MODEL_COST_MAP": "True"}, arguments)
 
 
 AGENTS = {
