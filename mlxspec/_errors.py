@@ -1,10 +1,12 @@
 """How mlxspec tells its user about trouble: its exceptions, and one logger for notices."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger("mlxspec")
+GPU_TIMEOUT = re.compile("Impacting Interactivity|GPU Timeout Error")  # Metal says one of these.
 
 
 class MlxspecError(ValueError):
@@ -52,6 +54,20 @@ class WrongTargetError(MlxspecError):
 
 class NormShiftError(MlxspecError):
     """A draft head's norm weights are off by 1."""
+
+
+class GpuTimeoutError(MlxspecError):
+    """macOS stopped a job on the GPU. Nothing was wrong with the input."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "macOS stopped the GPU's work, as it does when one job keeps the display waiting. Try again with a "
+            "smaller --prefill-step-size, or with fewer other programs using the GPU."
+        )
+
+
+def is_gpu_timeout(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and GPU_TIMEOUT.search(str(error)) is not None
 
 
 def as_flag(option: str) -> str:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from .._errors import MlxspecError, as_flag, brief, log
+from .._errors import GpuTimeoutError, MlxspecError, as_flag, brief, is_gpu_timeout, log
 from . import bench, cache, chat, check, convert, flags, generate, launch, listing, plan, serve, terminal, train
 from .run import run as run_model
 
@@ -62,6 +62,8 @@ def run(arguments: list[str]) -> None:
     except OSError as error:
         sys.exit(_failed(f"{brief(error)}. Check the path, its permissions and the free disk space."))
     except (MemoryError, RuntimeError) as error:
+        if is_gpu_timeout(error):
+            sys.exit(_failed(str(GpuTimeoutError())))
         text = str(error).lower()
         if isinstance(error, MemoryError) or any(word in text for word in ("malloc", "memory", "bad_alloc")):
             sys.exit(_failed("Out of memory. Use fewer bits, --kv-bits, or a smaller --prefill-step-size."))
@@ -82,6 +84,8 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch, which we never use, is absent
     # Without this, macOS lets wired memory go after a few idle seconds. MLX reads it when it first opens the GPU.
     os.environ.setdefault("MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS", "1000")
+    # Apple's driver then gives a job on the GPU longer before it is stopped for keeping the display waiting.
+    os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that staged files are removed
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a locale may lack a character
     run(sys.argv[1:])

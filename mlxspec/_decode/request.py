@@ -57,12 +57,14 @@ class Request:
         self.finish_reason: str | None = None  # One of stop, length, cancelled, shutdown and failed.
         self.error: BaseException | None = None
         self.failure: Exception | None = None  # A round sets this when the request cannot go on, but others can.
+        self.is_retried = False  # It has started again after a GPU time-out.
         self.arrived_at = time.perf_counter()
         self.started_at = 0.0
         self.cached_tokens = 0
         self.stats = DraftStats()
         self._methods: list[str] = []
         self._chunks: list[Chunk] = []
+        self._chunk_count = 0
 
     def begin_prefill(self, sequence: Sequence) -> None:
         """`sequence` may already hold the start of the prompt."""
@@ -107,6 +109,13 @@ class Request:
         self.status = Status.WAITING
         return sequence
 
+    @property
+    def can_retry(self) -> bool:
+        """Whether it can go on from its tokens after a failure. One shard of a model cannot do so alone."""
+        is_sharded = self.status is not Status.WAITING and self.sequence.target.sharded
+        is_between_rounds = self._chunk_count == len(self.reply.tokens)
+        return not self.is_retried and not is_sharded and is_between_rounds
+
     def _give_up_sequence(self) -> Sequence | None:
         if self.status is Status.WAITING:
             return None
@@ -129,6 +138,7 @@ class Request:
 
     def add_chunks(self, chunks: list[Chunk]) -> None:
         self._chunks += chunks
+        self._chunk_count += len(chunks)
 
     def take_chunks(self) -> list[Chunk]:
         """Return the chunks that have come since the last call."""

@@ -59,7 +59,7 @@ class Conversation:
                     self.scheduler.step()
                 progress(len(request.prompt), len(request.prompt))
                 yield from request.take_chunks()
-                while request.status is Status.DECODING:
+                while request.status is not Status.FINISHED:
                     self.scheduler.step()
                     yield from request.take_chunks()
             finally:

@@ -9,7 +9,7 @@ import mlx.core as mx
 from .._decode.loop import Decoder
 from .._decode.request import Request, Status
 from .._decode.sequence import Sequence
-from .._errors import MlxspecError, brief, log
+from .._errors import GpuTimeoutError, MlxspecError, brief, is_gpu_timeout, log
 from .admission import Admission, Limits
 from .memory import MemoryBudget
 from .prompt_cache.base import PromptCache
@@ -18,6 +18,7 @@ from .prompt_cache.base import PromptCache
 CHUNK_SECONDS = 0.25
 LONE_CHUNK_SECONDS = 2.0  # and this many while none does.
 MIN_CHUNK = 16
+RETRY_CHUNK = 128  # After a GPU time-out, a request's chunks are halved, and have at most this many tokens.
 OLDEST_EVERY = 3  # One prefill chunk in this many goes to the oldest prompt, and the others to the shortest.
 
 
@@ -150,6 +151,10 @@ class Scheduler:
             self._next_chunk_at = time.perf_counter() + seconds
 
     def _chunk_size(self, request: Request) -> int:
+        size = self._usual_chunk_size(request)
+        return min(max(size // 2, 1), RETRY_CHUNK) if request.is_retried else size
+
+    def _usual_chunk_size(self, request: Request) -> int:
         if not self.limits.responsive:
             return request.options.prefill_step_size
         seconds = CHUNK_SECONDS if self._decoding() else LONE_CHUNK_SECONDS
@@ -182,20 +187,37 @@ class Scheduler:
 
     @contextmanager
     def _failing(self, requests: list[Request]) -> Iterator[None]:
-        """A failure ends the requests that it touched, and no others."""
+        """A failure ends the requests that it touched, and no others. After a GPU time-out, each is tried once more."""
         try:
             yield
         except BaseException as error:
             with suppress(RuntimeError):  # More of the same work may fail, and Metal would tell the next request.
                 mx.synchronize()
             for request in requests:
-                self._finish(request, "failed", error)
+                if not is_gpu_timeout(error):
+                    self._finish(request, "failed", error)
+                elif request.can_retry:
+                    self._retry(request)
+                else:
+                    self._finish(request, "failed", GpuTimeoutError())
             if not isinstance(error, Exception):
                 raise
             if not requests:
                 log.warning(f"The prompt cache could not keep a sequence: {brief(error)}.")
             if not isinstance(error, MlxspecError):
                 self.cache.clear()  # The likeliest cause is a lack of memory.
+
+    def _retry(self, request: Request) -> None:
+        """The stopped job may have left the request's cache half written, so only its tokens are kept."""
+        log.warning(
+            "macOS stopped the GPU's work, as it does when one job keeps the display waiting. Trying once more in "
+            "smaller chunks. If this happens often, use a smaller --prefill-step-size."
+        )
+        self._release(request)
+        request.preempt()
+        request.is_retried = True
+        self.cache.put(request, None)
+        self.waiting.insert(0, request)
 
     def _finish(self, request: Request, reason: str, error: BaseException | None = None) -> None:
         """This is the one way for a request to end."""

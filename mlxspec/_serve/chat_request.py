@@ -7,7 +7,7 @@ from typing import Any
 
 from .._chat.events import ReplyEvent
 from .._chat.tools import Tool
-from .._errors import MlxspecError
+from .._errors import GpuTimeoutError, MlxspecError
 from .tool_table import ToolTable
 
 Json = dict[str, Any]
@@ -23,7 +23,9 @@ class Refusal(MlxspecError):
 
     @staticmethod
     def of(error: Exception) -> "Refusal":
-        """Any other error of ours is the request's fault."""
+        """Any other error of ours, but for a GPU time-out, is the request's fault."""
+        if isinstance(error, GpuTimeoutError):
+            return Refusal(503, str(error))
         return error if isinstance(error, Refusal) else Refusal(400, str(error))
 
 
