@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten
 from mlx_lm.models import base
 from mlx_lm.models.switch_layers import SwitchLinear
 
@@ -53,6 +54,16 @@ class FusedHost(Protocol):
         """Describe the pass that is being built, or return None if fused layers cannot use its caches."""
 
 
+def read_weights(weights: nn.Module | list[mx.array]) -> None:
+    """Evaluate arrays one by one. Do so before anything is computed from them.
+
+    MLX reads files on the CPU, and macOS stops a job on the GPU that waits a few seconds for that. Where a tensor was
+    already rearranged as its file was opened, the GPU waits for that tensor alone.
+    """
+    for _, array in tree_flatten(weights):
+        mx.eval(array)
+
+
 def _gather_mm(x: mx.array, w: mx.array, **indices: Any) -> mx.array:
     return mx.gather_mm(x.astype(mx.float32), w.astype(mx.float32), **indices).astype(mx.result_type(x, w))
 
@@ -90,7 +101,7 @@ class Backend:
         """
         network.eval()
         self._convert(network)
-        mx.eval(network)
+        read_weights(network)
         mx.clear_cache()
 
     def _convert(self, network: nn.Module) -> None:

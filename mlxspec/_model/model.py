@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import mlx.core as mx
 import mlx.nn as nn
 
-from .._backends.base import Backend, PrefillShape
+from .._backends.base import Backend, PrefillShape, read_weights
 from .._errors import OptionError, brief, log
 from .._views import UnboundNameError
 from . import batch, fingerprint, fusing, latent, parts, positions, verdicts
@@ -173,6 +173,7 @@ class Model(WiredNetwork):
     def adopt(self, head: nn.Module, dtype: mx.Dtype | None = None) -> None:
         """Ready a draft head to run beside this model, by default in its type: mixed 16-bit types give float32."""
         if not self.backend.computes_in_float32:
+            read_weights(head)
             head.update(parts.cast(head.parameters(), dtype or self.dtype))
         self.backend.load(head)
         if FastPath.LATENT not in self._off:

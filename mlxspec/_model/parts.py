@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
 
+from .._backends.base import read_weights
 from .._errors import MlxspecError
 
 EMBEDDINGS = ("embed_tokens", "wte", "tok_embeddings", "word_embeddings", "embed_in", "embeddings")
@@ -42,8 +43,9 @@ def signature(network: nn.Module) -> str:
 
     Stored calibrations are named by it. It may not tell two adapters apart, so cached values use `Model.fingerprint`.
     """
-    tensors = sorted(dict(tree_flatten(network.parameters())).values(), key=lambda array: array.size)
-    sample = [array.flatten()[:64].tolist() for array in tensors[:8]]
+    tensors = sorted(dict(tree_flatten(network.parameters())).values(), key=lambda array: array.size)[:8]
+    read_weights(tensors)
+    sample = [array.flatten()[:64].tolist() for array in tensors]
     return hashlib.sha256(repr([weight_bytes(network), sample]).encode()).hexdigest()[:16]
 
 
@@ -73,7 +75,11 @@ def cast(parameters: Any, dtype: mx.Dtype, allowed: Callable[[str], bool] | None
 
 
 def recast(network: nn.Module, dtype: mx.Dtype) -> None:
-    """Gives a network's 16-bit floats, the scales of quantized weights among them, this 16-bit type."""
+    """Gives a network's 16-bit floats, the scales of quantized weights among them, this 16-bit type.
+
+    It reads the weights, so quick checks should come first.
+    """
+    read_weights(network)
     network.apply(lambda x: x.astype(dtype) if x.dtype in (mx.float16, mx.bfloat16) else x)
 
 

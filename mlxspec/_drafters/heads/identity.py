@@ -12,6 +12,7 @@ TOLERANCE = 0.02  # A cast to 16 bits changes the norm's weights by less than th
 
 def fingerprint(final_norm: mx.array) -> list[float]:
     """The final norm tells apart targets of one shape, and no conversion quantizes it."""
+    mx.eval(final_norm)
     return [round(value, 4) for value in final_norm[:FINGERPRINT_SIZE].astype(mx.float32).tolist()]  # type: ignore[arg-type, union-attr]
 
 

@@ -122,7 +122,7 @@ def draft_vocabulary(
         if rows < flat_config(stored.config).get("vocab_size", rows):
             raise misfit(stored.where, name, "is missing")
         return None
-    ids = np.array(tensors.pop(name).astype(mx.int64))
+    ids = np.array(tensors.pop(name).astype(mx.int64, stream=mx.cpu))
     if ids.shape != (rows,):
         raise misfit(stored.where, name, f"has shape {ids.shape}, and {(rows,)} is needed")
     if name == "d2t":

@@ -2,7 +2,9 @@
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_unflatten
 
+from ..._backends.base import read_weights
 from ..._model.parts import weight_bytes
 
 DEFAULT_BITS = 4
@@ -33,9 +35,20 @@ def is_16_bit(head: nn.Module) -> bool:
 
 
 def quantize(head: nn.Module, bits: int) -> None:
-    """This is lazy, so the 16-bit weights never have to be in memory together."""
+    """This is lazy, and so gives the quantized head's shapes without reading a weight."""
     matrices = _matrices(head)
     nn.quantize(head, GROUP_SIZE, bits, class_predicate=lambda path, _: path in matrices)
+
+
+def read_quantized(head: nn.Module, bits: int) -> None:
+    """Reads and quantizes one matrix at a time, so that the 16-bit weights are never in memory together."""
+    matrices = _matrices(head)
+    while matrices:
+        path, layer = matrices.popitem()
+        read_weights(layer)
+        quantized = layer.to_quantized(group_size=GROUP_SIZE, bits=bits)
+        read_weights(quantized)
+        head.update_modules(tree_unflatten([(path, quantized)]))
 
 
 def bytes_read(head: nn.Module) -> int:

@@ -26,6 +26,7 @@ LEAST_OTHER_MEAN = 0.4
 
 def means(tensors: Tensors) -> dict[str, float]:
     norms = {name: x for name, x in tensors.items() if "norm" in name}
+    mx.eval(norms)
     return {name: round(float(x.astype(mx.float32).mean()), 4) for name, x in norms.items()}
 
 
