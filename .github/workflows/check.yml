@@ -19,13 +19,13 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
-      - run: ./uv sync --extra dev
+      - run: ./uv sync --extra dev --extra vision
       - name: Check the back end
         shell: bash
         run: ./uv run mlxspec check | sed 's/^/    /' | tee -a "$GITHUB_STEP_SUMMARY"
       - name: Run the tests
         if: ${{ !cancelled() }}
-        run: ./uv run --extra dev pytest -n 2
+        run: ./uv run --extra dev --extra vision pytest -n 2
       - name: Run a Mac's code paths under the Metal stand-in
         if: ${{ !cancelled() && runner.os == 'Linux' }}
-        run: ./uv run --extra dev .ci/stand-in -n 2
+        run: ./uv run --extra dev --extra vision .ci/stand-in -n 2
