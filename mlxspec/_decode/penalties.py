@@ -63,12 +63,13 @@ class Penalties:
     def _counts(self, block: mx.array, paths: Paths, start: int, first: Callable[[int], int]) -> mx.array:
         """Count each token [rows, vocabulary] before each row, from position `first(the row's position)` on."""
         floor = max(0, min(first(start), start))
-        earlier = mx.array(self.history[floor:start], mx.int32)
-        tokens = mx.concatenate([earlier, block.astype(mx.int32)])
+        earlier = np.array(self.history[floor:start], np.int32)
+        is_text = earlier < self.vocab_size  # The rows of an image count as no token.
+        tokens = mx.concatenate([mx.array(earlier * is_text), block.astype(mx.int32)])
         counted = np.zeros((len(paths), tokens.size), np.float32)
         for row, path in enumerate(paths):
             since = max(floor, first(start + len(path)))
-            counted[row, since - floor : earlier.size] = 1
+            counted[row, since - floor : earlier.size] = is_text[since - floor :]
             places = list(path)[max(0, since - start) :]
             counted[row, earlier.size :][places] = 1
         rows = mx.arange(len(paths))[:, None]

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import mlx.core as mx
 
 from .._model.cache import KVQuantization
+from .._model.images import PromptImages, SequenceImages
 from .._model.model import Model
 from .._model.state import Snapshot
 from .draft import DrafterSpec
@@ -27,6 +28,12 @@ class Sequence:
         self.drafters = DrafterSet(self.methods, self.tokens, self.cache)
         self._checkpoints: set[int] = set()
 
+    def show(self, images: PromptImages) -> None:
+        """Hear where the prompt has images. This comes after `resume` or `restore`."""
+        if images.spans:
+            self.target.take_images(images.rules)
+        self.cache.images = SequenceImages(images)
+
     def prefill(self, prompt: list[int], step: int) -> None:
         """Run all of the prompt but its last token."""
         self.resume(prompt)
@@ -36,16 +43,22 @@ class Sequence:
     def prefill_chunk(self, prompt: list[int], step: int, checkpoints: Collection[int] = ()) -> None:
         """Run the next chunk of the prompt. Logits are never asked for, so they are never computed.
 
-        A chunk ends at the next of `checkpoints` at the latest.
+        A chunk ends at the next of `checkpoints` at the latest, unless that is inside an image that must stay whole.
         """
         start = self.cache.length
         end = min([len(prompt) - 1, *(checkpoint for checkpoint in checkpoints if checkpoint > start)])
         rows = min(self.target.prefill_rows(start, step), self.cache.room(), end - start)
+        images = self.cache.images
+        end = images.chunk_end(start, start + rows)
+        crosses_into_quantized = end - start > self.cache.room()
         self.cache.reserve(min(len(prompt) - start, self.cache.room()))
-        hidden = self.target.forward(mx.array(prompt[start : start + rows]), self.cache).hidden
-        self._extend(prompt[start + 1 : start + rows + 1], hidden)
+        hidden = self.target.forward(images.ids(prompt[start:end]), self.cache).hidden
+        if crosses_into_quantized:  # A snapshot of this length must have quantized rows.
+            self.cache.quantize_if_due()
+        self._extend(prompt[start + 1 : end + 1], hidden)
         # Every shard must run every layer, whether or not it has a drafter that needs the last.
         mx.eval(self.cache.arrays(), self.drafters.prefill(), hidden if self.target.sharded else [])
+        images.forget_before(end)
         mx.clear_cache()
 
     def commit(self, rows: int, tokens: list[int], path: list[int], hidden: Hidden) -> None:

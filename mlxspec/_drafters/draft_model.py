@@ -14,6 +14,7 @@ from .._model.cache import Cache
 from .._model.model import FINAL, Block, Model
 from .._model.state import Snapshot
 from .batched import BatchedDrafter
+from .text_only import TextOnly
 from .vocabulary import Scorer, score
 
 CATCH_UP = 512  # The most tokens in one prefill chunk.
@@ -27,7 +28,8 @@ class SmallModel(BatchedDrafter):
     def __init__(self, model: Model, output: Scorer | None, tokens: list[int], cache: Cache) -> None:
         super().__init__(tokens, cache)
         self.model = model
-        self.cache = model.make_cache()
+        self.text = TextOnly(tokens)
+        self.cache = model.make_cache()  # It has a row for each text token.
         self.trimmed = output(tokens) if output else None
         self.outgrown = False
 
@@ -36,17 +38,17 @@ class SmallModel(BatchedDrafter):
         return mx.minimum(tokens, self.model.vocab_size - 1)
 
     def _prefill(self, end: int) -> None:
-        self.model.forward(self._known(mx.array(self.tokens[self.cache.length : end])), self.cache)
+        self.model.forward(self._known(mx.array(self.text.tokens[self.cache.length : end])), self.cache)
 
     def observe(self, hidden: dict[int, mx.array]) -> None:
         # A round commits the accepted tokens and a bonus token, so any other position was rejected.
-        self.cache.rewind(min(self.cache.length, len(self.tokens) - 1))
+        self.cache.rewind(min(self.cache.length, len(self.text.tokens) - 1))
 
     def behind(self) -> int:
-        return max(0, len(self.tokens) - self.cache.length - 2)
+        return max(0, len(self.text.tokens) - self.cache.length - 2)
 
     def catch_up(self) -> bool:
-        end = min(len(self.tokens) - 1, self.cache.length + IDLE_CATCH_UP, self.model.context_length)
+        end = min(len(self.text.tokens) - 1, self.cache.length + IDLE_CATCH_UP, self.model.context_length)
         if end <= self.cache.length:
             return False
         self._prefill(end)
@@ -56,17 +58,17 @@ class SmallModel(BatchedDrafter):
     def _first_block(self) -> Block:
         """The tokens that it has not run. It prefills a long stretch only now, so as not to delay the first token."""
         step = min(CATCH_UP, self.model.backend.max_prefill_step)
-        while (missing := len(self.tokens) - self.cache.length) > SHORT:
+        while (missing := len(self.text.tokens) - self.cache.length) > SHORT:
             self._prefill(self.cache.length + min(step, missing - 1))
             mx.async_eval(self.cache.arrays())
-        return Block(self._known(mx.array(self.tokens[self.cache.length :])), self.cache, undo=0)
+        return Block(self._known(mx.array(self.text.tokens[self.cache.length :])), self.cache, undo=0)
 
     def _next_block(self, front: Front) -> Block:
-        undo = self.cache.length + front.tokens.size - len(self.tokens)
+        undo = self.cache.length + front.tokens.size - len(self.text.tokens)
         return Block(self._known(front.tokens), self.cache, front.tree, undo)
 
     def _within_context(self, budget: Budget) -> Budget:
-        room = self.model.context_length - len(self.tokens) + 1
+        room = self.model.context_length - len(self.text.tokens) + 1
         if room <= 0 and not self.outgrown:
             self.outgrown = True
             log.warning(
@@ -101,13 +103,14 @@ class SmallModel(BatchedDrafter):
         drafts = dict(zip(able, unroll(growths, step), strict=True))
         for drafter in able:
             if fitted[drafter].nodes:
-                drafter.cache.rewind(len(drafter.tokens))
+                drafter.cache.rewind(len(drafter.text.tokens))
         return [drafts.get(drafter) or Draft.after(drafter.tokens) for drafter in drafters]
 
     def rewind(self, length: int) -> None:
         if self.trimmed:
             self.trimmed.rewind(length)
-        keep = min(self.cache.length, length)
+        keep = min(self.cache.length, self.text.count(length))
+        self.text.rewind(length)
         if self.cache.can_rewind(keep):
             self.cache.rewind(keep)
         else:
@@ -115,23 +118,24 @@ class SmallModel(BatchedDrafter):
 
     def snapshot(self, length: int) -> Snapshot:
         """An idle draft model has fallen behind, so its snapshot may cover fewer positions than were asked for."""
-        own = min(self.cache.length, length)
+        own = min(self.cache.length, self.text.count(length))
         if not own or not self.cache.can_rewind(own):
             return Snapshot(length)
         kept = self.cache.snapshot(own)
         state = kept.state | {"length": mx.array([own])} if kept.state else {}
-        return Snapshot(length, kept.rows, state)
+        return Snapshot(length, {name: self.text.spread(rows, length) for name, rows in kept.rows.items()}, state)
 
     def restore(self, snapshot: Snapshot) -> None:
         """What the snapshot lacks is run again, before the next draft."""
-        own = min((rows.shape[-2] for rows in snapshot.rows.values()), default=snapshot.length)
+        stored = {name: self.text.gathered(rows) for name, rows in snapshot.rows.items()}
+        own = min((rows.shape[-2] for rows in stored.values()), default=self.text.count(snapshot.length))
         state = dict(snapshot.state)
         if self.cache.needs_checkpoints:
             if "length" not in state or int(state["length"]) > own:
                 return
             own = int(state.pop("length"))
-        if snapshot.rows or state:
-            rows = {name: array[..., :own, :] for name, array in snapshot.rows.items()}
+        if stored or state:
+            rows = {name: array[..., :own, :] for name, array in stored.items()}
             self.cache.restore(Snapshot(own, rows, state))
 
     @property

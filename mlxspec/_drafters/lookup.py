@@ -17,6 +17,7 @@ from .._decode.sampling import Sampler
 from .._decode.unroll import Node, as_draft
 from .._decode.vocabulary import common_prefix_length
 from .._model.cache import Cache
+from .._model.images import FIRST_IMAGE_ID
 from .text_index import BREAK, LONGEST, TextIndex, pack
 
 CAPACITY = 2**18  # When earlier replies have more tokens than this, the older half is forgotten.
@@ -111,8 +112,8 @@ class Reader:
         matches = []
         for position, length in lengths.items():
             following = index.tokens[position : position + depth].tolist()
-            if BREAK in following:
-                del following[following.index(BREAK) :]
+            if max(following, default=0) >= FIRST_IMAGE_ID:  # An image ends a draft, as a break between texts does.
+                following = list(itertools.takewhile(lambda token: token < FIRST_IMAGE_ID, following))
             elif self.source is Source.SEQUENCE and len(following) < depth:  # A match near the end repeats.
                 following = list(itertools.islice(itertools.cycle([*following, *after]), depth))
             if following:

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, zip_longest
 from typing import Any
 
 import mlx.core as mx
@@ -18,6 +18,7 @@ import mlx.nn as nn
 
 from .._views import origin, wrap
 from . import context
+from .images import PassImages
 from .tree import Tree
 
 OUTPUTS = ("o_proj", "out_proj", "c_proj", "dense", "wo")  # Families give a mixer's last projection these names.
@@ -46,9 +47,15 @@ class Each:
 class Packing:
     """How some sequences' rows lie end to end in one pass. A single sequence's pass is an ordinary one."""
 
-    def __init__(self, rows: list[int], trees: Sequence[Tree | None] = (), verifying: bool = False) -> None:
-        pairs = zip(rows, trees or [None] * len(rows), strict=True)
-        parts = tuple(context.ForwardContext(tree, verifying, count) for count, tree in pairs)
+    def __init__(
+        self,
+        rows: list[int],
+        trees: Sequence[Tree | None] = (),
+        verifying: bool = False,
+        images: Sequence[PassImages | None] = (),
+    ) -> None:
+        each = zip_longest(rows, trees, images)
+        parts = tuple(context.ForwardContext(tree, verifying, count, images=own) for count, tree, own in each)
         self.is_shared = len(rows) > 1
         self.slices = [slice(first, end) for first, end in pairwise(accumulate(rows, initial=0))]
         self._context = context.ForwardContext(verifying=verifying, parts=parts) if self.is_shared else parts[0]

@@ -11,6 +11,7 @@ from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache,
 
 from .._backends.base import KeepRows
 from . import kv
+from .images import SequenceImages
 from .kv import STEP, ChunkedCache, KVQuantization, PlainCache, QuantizedCache, WindowCache, spare_rows
 from .layer_cache import LayerCache, StateCache, is_prefix, recent
 from .opaque import OpaqueCache
@@ -58,6 +59,7 @@ class Cache:
         self._float16 = float16
         self._rerun = rerun
         self._keep_rows = keep_rows
+        self.images = SequenceImages()  # They decide the positions of the rows after them.
         self._clear()
 
     def _clear(self) -> None:
@@ -105,11 +107,11 @@ class Cache:
 
     def reserve(self, rows: int) -> None:
         """Have the next growth of the buffers make room for this many more positions, since growing copies them."""
-        self._quantize_if_due()
+        self.quantize_if_due()
         for layer in self.leaves:
             layer.reserve(rows)
 
-    def _quantize_if_due(self) -> None:
+    def quantize_if_due(self) -> None:
         if self.quantization and not self.quantized and self.length >= self.quantization.start:
             self._quantize(self.quantization)
 
@@ -121,7 +123,7 @@ class Cache:
                 self.leaves[self.leaves.index(layer)] = self.layers[index]
 
     def begin_pass(self, undo: int) -> None:
-        self._quantize_if_due()
+        self.quantize_if_due()
         for layer in self._stateful:
             layer.begin_pass(undo)
 
@@ -226,6 +228,7 @@ class Cache:
         over = self._pass_to_rerun(length)
         assert over is not None and self._rerun is not None
         twin = Cache(self._stock, self.quantization, self._float16, self._rerun, self._keep_rows)
+        twin.images = self.images
         twin.restore(self.snapshot(over.start))
         self._rerun(over.tokens[: length - over.start], twin, 0)
         return twin.snapshot(length)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
+    from .images import PassImages
     from .tree import Tree
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ class ForwardContext:
     verifying: bool = False  # The rows stand for single decode steps, not for a prompt.
     rows: int = 0  # The parts of a shared pass state this.
     parts: tuple["ForwardContext", ...] = ()  # A shared pass has one part for each sequence.
+    images: "PassImages | None" = None  # It is None when the sequence has none.
 
 
 current: ContextVar[ForwardContext | None] = ContextVar("forward_context", default=None)
@@ -37,13 +39,20 @@ def assigned(variable: ContextVar[T], value: T) -> Iterator[T]:
         variable.reset(previous)
 
 
-def forward_context(tree: "Tree | None" = None, verifying: bool = False) -> AbstractContextManager[object]:
-    return assigned(current, ForwardContext(tree, verifying))
+def forward_context(
+    tree: "Tree | None" = None, verifying: bool = False, images: "PassImages | None" = None
+) -> AbstractContextManager[object]:
+    return assigned(current, ForwardContext(tree, verifying, images=images))
 
 
 def current_tree() -> "Tree | None":
     context = current.get()
     return context.tree if context else None
+
+
+def current_images() -> "PassImages | None":
+    context = current.get()
+    return context.images if context else None
 
 
 def current_parts() -> tuple[ForwardContext, ...]:

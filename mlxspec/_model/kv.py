@@ -314,6 +314,8 @@ class WindowCache(_AttentionCache, StateCache):
             window = min(window, self.max_size)
         if tree := context.current_tree():
             return tree.mask(past, window)
+        if (images := context.current_images()) and images.embeddings and images.rules.bidirectional:
+            return images.window_mask(past, window)
         if past + rows > window or (return_array and rows > 1):
             return create_causal_mask(rows, past, window_size=window)
         return "causal" if rows > 1 else None

@@ -1,9 +1,10 @@
 """A network rewired for speculative decoding, and its passes.
 
 It has three views of one set of weights, for chains, trees and shared passes, so that a chain never pays for the
-wrappers that the other two need. All are wired at load.
+wrappers that the other two need. All are wired at load, but for images, which text alone should not pay for.
 """
 
+import threading
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
@@ -14,9 +15,10 @@ import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
 from .._backends.base import Backend
-from .._views import view, watch
-from . import batch, context, fusing, latent, positions, recurrent, taps
+from .._views import view, watch, wrap
+from . import batch, context, fusing, images, latent, parts, positions, recurrent, taps
 from .cache import Cache, KVQuantization
+from .images import ImageRules, PassImages
 from .tree import Tree
 
 SUBMIT_EVERY = 4  # A verify pass is submitted after its first layer, and then after this many at a time.
@@ -66,6 +68,8 @@ class WiredNetwork:
         self._float16_kv = float16_kv
         self._off = off
         self._tapped: set[int] = set()
+        self._takes_images = False
+        self._rewiring = threading.Lock()
         self._stock_caches = make_prompt_cache(loaded)
         self.is_recurrent = any(isinstance(layer, recurrent.RecurrentCache) for layer in self._new_cache().leaves)
 
@@ -106,6 +110,17 @@ class WiredNetwork:
             for network in (self.network, self._tree_network, self._shared_network):
                 taps.install(network, index)
 
+    def take_images(self, rules: ImageRules) -> None:
+        """Have every pass from now on heed its sequence's images."""
+        with self._rewiring:
+            if self._takes_images:
+                return
+            self._takes_images = True
+            for network in (self.network, self._tree_network, self._shared_network):
+                wrap(parts.embedding(network), images.embed)
+                if rules.rope_sections:
+                    positions.place_by_images(network)
+
     def _new_cache(self, quantization: KVQuantization | None = None) -> Cache:
         return Cache(self._stock_caches, quantization, self._float16_kv, self.forward, self.backend.keep_rows)
 
@@ -117,16 +132,24 @@ class WiredNetwork:
         if tree:
             undo = max(undo, tokens.size)
         tree = _if_it_branches(tree)
+        shown = cache.images.in_pass(cache.length, tokens.size)
         _begin_pass(cache, undo)
         with recurrent.recording():
-            output = self.run(tokens[None], cache.layers, tree, undo > 0)
+            output = self.run(tokens[None], cache.layers, tree, undo > 0, shown)
         cache.end_pass(tokens, undo, branched=_is_whole(tree))
         return Output(output.logits[0], output.hidden)
 
-    def run(self, tokens: mx.array, caches: list[Any], tree: Tree | None = None, verifying: bool = False) -> Output:
+    def run(
+        self,
+        tokens: mx.array,
+        caches: list[Any],
+        tree: Tree | None = None,
+        verifying: bool = False,
+        shown: PassImages | None = None,
+    ) -> Output:
         """The network's own call, on [batch, rows] tokens. The logits keep their batch axis."""
         network = self._tree_network if tree else self.network
-        with context.forward_context(tree, verifying), taps.collected() as hidden:
+        with context.forward_context(tree, verifying, shown), taps.collected() as hidden:
             return Output(network(tokens, cache=caches), hidden)
 
     def shared_pass(self, blocks: list[Block]) -> list[Output]:
@@ -134,7 +157,8 @@ class WiredNetwork:
         trees = [_if_it_branches(block.tree) for block in blocks]
         for block in blocks:
             _begin_pass(block.cache, block.undone)
-        rows = batch.Packing([block.tokens.size for block in blocks], trees, verifying=True)
+        shown = [block.cache.images.in_pass(block.cache.length, block.tokens.size) for block in blocks]
+        rows = batch.Packing([block.tokens.size for block in blocks], trees, verifying=True, images=shown)
         caches = [rows.each(layers) for layers in zip(*(block.cache.layers for block in blocks), strict=True)]
         tokens = mx.concatenate([block.tokens for block in blocks])
         with rows.context(), recurrent.recording(), taps.collected() as hidden:

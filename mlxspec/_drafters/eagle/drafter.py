@@ -10,6 +10,7 @@ from ..._decode.candidates import Candidates
 from ..._decode.draft import Budget, Draft, DrafterSpec
 from ..._decode.lattice import Lattice, draft_from
 from ..._decode.sampling import Sampler
+from ..._model import images
 from ..._model.cache import Cache
 from ..._model.model import FINAL, Model
 from ..heads.autoregressive import AutoregressiveHead, Rows, Steps
@@ -20,7 +21,7 @@ from .network import Eagle3Head, EagleHead, build_eagle, build_eagle3
 
 
 def _steps(head: EagleHead | Eagle3Head, target: Model, output: Scorer) -> Steps:
-    embed = head.get("embed_tokens") or target.embedding
+    embed = partial(images.embed, head.embed_tokens) if "embed_tokens" in head else target.embedding
     last_id = head.args.vocab_size - 1  # The target's vocabulary may have more padding.
     taps = head.get("_taps", [FINAL])
     for tap in taps:

@@ -11,6 +11,7 @@ from ..._decode.sampling import Sampler
 from ..._decode.unroll import Front, Growth, grow, unroll
 from ..._model.batch import Packing
 from ..._model.cache import Cache
+from ..._model.context import forward_context
 from ..._model.kv import PlainCache
 from ..._model.state import Snapshot
 from ..._model.tree import Tree
@@ -118,7 +119,7 @@ class AutoregressiveHead(BatchedDrafter):
             cache.trim(cache.offset - self.rows)
         features = mx.concatenate(self.waiting, axis=1)
         self.waiting = []
-        tokens = mx.array(self.tokens[self.rows + 1 : self.rows + 1 + features.shape[1]])
+        tokens = self.target_cache.images.ids(self.tokens[self.rows + 1 : self.rows + 1 + features.shape[1]])
         self.rows += tokens.size
         return Rows(tokens, features, self.caches)
 
@@ -126,7 +127,10 @@ class AutoregressiveHead(BatchedDrafter):
         if self.waiting:
             rows = self.take_waiting()
             self.newest = rows.features[:, -1:]
-            self.steps.run(rows.tokens, rows.features, self.caches)
+            # It gets an image's embeddings as the target does, but at consecutive positions.
+            count = rows.tokens.size
+            with forward_context(images=self.target_cache.images.in_pass(self.rows + 1 - count, count)):
+                self.steps.run(rows.tokens, rows.features, self.caches)
         return [array for cache in self.caches if cache.offset for array in (cache.keys, cache.values)]
 
     @classmethod
