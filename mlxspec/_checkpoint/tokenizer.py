@@ -34,6 +34,18 @@ def _processor_template(folder: Path) -> Any:
     return None
 
 
+def chat_markers(folder: Path) -> list[int]:
+    """Returns the added tokens that the chat template names. This is far quicker than opening the tokenizer."""
+    settings = _optional_json(folder / "tokenizer_config.json")
+    own_file = folder / "chat_template.jinja"
+    if own_file.exists():
+        template = own_file.read_text(encoding="utf-8", errors="replace")
+    else:
+        template = str(settings.get("chat_template") or _processor_template(folder) or "")
+    added = _optional_json(folder / "tokenizer.json").get("added_tokens", []) if template else []
+    return [token["id"] for token in added if token["content"] in template]
+
+
 def _eos_tokens(folder: Path, name: str, config: Config) -> list[int] | None:
     """As in transformers, the first of these that names any decides. mlx-lm adds the tokenizer's own."""
     for settings in (_optional_json(folder / "generation_config.json"), config, text_config(config)):

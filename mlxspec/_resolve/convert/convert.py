@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx_lm import utils
 from mlx_lm.convert import QUANT_RECIPES, mixed_quant_predicate_builder
 
@@ -28,8 +29,16 @@ from ..._model.parts import cast, find_trunk
 from ..._progress import Progress
 from ..._quantization import Quantization
 from .. import hub
-from . import left_out
-from .tensors import dequantized, head_quantization, require_requantizable, save_shards, shrink_head, total_bytes
+from . import embedding, left_out
+from .tensors import (
+    by_layer,
+    dequantized,
+    head_quantization,
+    require_requantizable,
+    save_shards,
+    shrink_head,
+    total_bytes,
+)
 
 DTYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
 LICENCES = ["LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
@@ -59,6 +68,7 @@ class _Converted:
     config: Config
     tensors: Tensors = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
+    sources: dict[str, list[mx.array]] = field(default_factory=dict)  # These are each layer's tensors, still unread.
     head: Tensors = field(default_factory=dict)
     head_metadata: dict[str, str] = field(default_factory=dict)
     has_vision_tower: bool = False
@@ -94,10 +104,7 @@ def convert(
     folder = hub.fetch(source, check, trust_remote_code)
     config = language_model.read_config(folder, source)
     target = _Target(_choose_dtype(dtype, config), quantization, recipe, dequantize, head_bits)
-    if head := read_head(folder, source):
-        output = _head_alone(*head, target)
-    else:
-        output = _language_model(language_model.open_folder(folder, source, trust_remote_code), folder, target)
+    output = _converted(folder, source, target, trust_remote_code)
     if dtype:
         for level in _levels(output.config):
             level.update({key: dtype for key in ("dtype", "torch_dtype") if key in level})
@@ -106,7 +113,7 @@ def convert(
     with staged(destination) as stage:
         stage.mkdir()
         _copy_small_files(source, folder, stage)
-        save_shards(stage, output.tensors, progress, output.metadata)
+        save_shards(stage, output.tensors, output.sources, progress, output.metadata)
         if output.head:
             mtp_files.save(stage / mtp_files.SIDE_FILE, output.head, output.head_metadata)
         utils.save_config(output.config, stage / "config.json", keep_vision_config=output.has_vision_tower)
@@ -163,9 +170,24 @@ def _choose_dtype(asked: str | None, config: Config) -> Any:
     return DTYPES.get(str(name))
 
 
+def _reading() -> mx.StreamContext:
+    """Whatever rearranges tensors as they are read runs on the CPU, which may wait for a slow disk."""
+    return mx.stream(mx.cpu)
+
+
+def _converted(folder: Path, source: str, target: _Target, trust_remote_code: bool) -> _Converted:
+    with _reading():
+        stored = read_head(folder, source) or language_model.open_folder(folder, source, trust_remote_code)
+    if isinstance(stored, LanguageModel):
+        return _language_model(stored, folder, target)
+    return _head_alone(*stored, target)
+
+
 def _language_model(model: LanguageModel, folder: Path, target: _Target) -> _Converted:
+    own_widths = _widen_embedding(model, folder, target.quantization) if target.quantization else {}
     network = model.network
     output = _Converted(model.config, has_vision_tower="vision_tower" in getattr(network, "model", {}))
+    output.sources = by_layer(parameters(network))
     kept_head = _add_own_head(output, model, folder, target)
 
     if target.dtype:
@@ -174,7 +196,7 @@ def _language_model(model: LanguageModel, folder: Path, target: _Target) -> _Con
     if "quantization" not in output.config and not is_bitnet:  # An FP8 source has been read into floats.
         _forget_quantization(output.config)
     if target.quantization:
-        output.config = _quantize(model, target.quantization, target.recipe)
+        output.config = _quantize(model, target.quantization, target.recipe, own_widths)
     output.tensors = parameters(network)
     if target.dequantize:
         if "quantization" not in output.config:
@@ -188,11 +210,26 @@ def _language_model(model: LanguageModel, folder: Path, target: _Target) -> _Con
     return output
 
 
+def _widen_embedding(model: LanguageModel, folder: Path, quantization: Quantization) -> dict[str, Quantization]:
+    """Returns the input embedding's own width if it needs one, and then gives the model its own output matrix."""
+    if not embedding.blurs_markers(folder, quantization):
+        return {}
+    problem = f"At {quantization.bits} bits this model cannot tell the markers of its chat template apart"
+    untied = embedding.with_own_output(model.network, model.config)
+    if untied is None:
+        log.warning(f"{problem}, and its family has no separate input embedding. If replies suffer, use --q-bits 8.")
+        return {}
+    log.info(f"{problem}, so its input embedding keeps {embedding.WIDE_BITS} bits.")
+    model.network, model.config = untied
+    return {embedding.path_in(model.network): embedding.wide(quantization)}
+
+
 def _add_own_head(output: _Converted, model: LanguageModel, folder: Path, target: _Target) -> set[str]:
     """Puts the model's MTP head into `output`. Returns the names of the source's tensors that this accounts for."""
     try:
-        stored = mtp_files.find(folder, model.name, model.config)
-        network = build_head(MTP, stored, model) if stored else None
+        with _reading():
+            stored = mtp_files.find(folder, model.name, model.config)
+            network = build_head(MTP, stored, model) if stored else None
     except MlxspecError as error:
         if target.head_bits is not None:
             raise
@@ -209,6 +246,7 @@ def _add_own_head(output: _Converted, model: LanguageModel, folder: Path, target
     head = dequantized(network, target.dtype) if target.dequantize else parameters(network)
     require_requantizable(head, target.head_bits)
     final_norm = find_trunk(model.network).norm.weight
+    mx.eval(parameters(network), final_norm)
     output.head = shrink_head(head, target.dtype or final_norm.dtype, target.head_quantization)
     output.head_metadata = mtp_files.describe(head, final_norm)
     # The head shares the target's embedding and LM head, so nothing is lost with its own copies of them.
@@ -222,11 +260,21 @@ def _forget_quantization(config: Config) -> None:
             level.pop(key, None)
 
 
-def _quantize(model: LanguageModel, quantization: Quantization, recipe: str | None) -> Config:
+def _quantize(
+    model: LanguageModel, quantization: Quantization, recipe: str | None, own_widths: dict[str, Quantization]
+) -> Config:
     """Quantizes the network in place, and returns its new config."""
     network = model.network
+    usual: Any = getattr(network, "quant_predicate", None)
+
+    def predicate(path: str, layer: nn.Module) -> Any:
+        if path in own_widths:
+            return vars(own_widths[path])
+        return usual is None or usual(path, layer)
+
     try:
-        predicate: Any = mixed_quant_predicate_builder(recipe, network, quantization.group_size) if recipe else None
+        if recipe:
+            usual = mixed_quant_predicate_builder(recipe, network, quantization.group_size)
         before = len(parameters(network))
         with contextlib.redirect_stdout(io.StringIO()):  # mlx-lm prints to standard output, which is for results.
             _, config = utils.quantize_model(network, model.config, **vars(quantization), quant_predicate=predicate)
@@ -250,7 +298,9 @@ def _head_alone(head_format: HeadFormat, stored: HeadCheckpoint, target: _Target
         raise MlxspecError("--quant-predicate is for whole models. Give a draft head one width, with --q-bits.")
     if target.dequantize and head_format is not MTP:
         raise MlxspecError(f"--dequantize does not take a {head_format.name} head. Use the head as it was published.")
-    network = build_head(head_format, stored, None)
+    with _reading():
+        network = build_head(head_format, stored, None)
+    mx.eval(parameters(network) if head_format is MTP else stored.tensors)
     config = dict(stored.config)
     if target.dequantize:
         tensors = dequantized(network, target.dtype)

@@ -1,6 +1,7 @@
 """Quantizing and saving lazy tensors within bounded memory."""
 
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -83,8 +84,24 @@ def _group_into_shards(tensors: Tensors) -> list[list[str]]:
     return groups
 
 
-def save_shards(folder: Path, tensors: Tensors, progress: Progress, metadata: dict[str, str]) -> None:
-    """Saves and empties `tensors`. If nothing else refers to them, memory holds one shard and one source tensor."""
+def _layer(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def by_layer(tensors: Tensors) -> dict[str, list[mx.array]]:
+    layers = defaultdict(list)
+    for name, tensor in tensors.items():
+        layers[_layer(name)].append(tensor)
+    return layers
+
+
+def save_shards(
+    folder: Path, tensors: Tensors, sources: dict[str, list[mx.array]], progress: Progress, metadata: dict[str, str]
+) -> None:
+    """Saves and empties `tensors`. If nothing else refers to them, memory holds one shard and one source tensor.
+
+    A layer's `sources` are read before anything is computed from them, since macOS stops a GPU that waits for a disk.
+    """
     groups = _group_into_shards(tensors)
     total = total_bytes(tensors)
     done = 0
@@ -93,6 +110,7 @@ def save_shards(folder: Path, tensors: Tensors, progress: Progress, metadata: di
         file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else "model.safetensors"
         shard = {}
         for name in names:
+            mx.eval(sources.pop(_layer(name), []))
             shard[name] = tensors.pop(name)
             mx.eval(shard[name])
             mx.clear_cache()
