@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from huggingface_hub import HfApi, RepoFile, constants, errors, get_cached_repo_tree, hf_hub_url, snapshot_download
-from huggingface_hub.utils import tqdm
+from huggingface_hub.utils import WeakFileLock, tqdm
 
 from .._checkpoint import files, layout
 from .._errors import MlxspecError, brief, log
@@ -145,6 +144,7 @@ class Listing:
     commit: str
     sizes: dict[str, int]
     blob_ids: dict[str, str]  # These change only with a file's content.
+    hashes: dict[str, str]  # A large file's blob id is that of its pointer, so it has another hash.
 
     @property
     def repo(self) -> str:
@@ -175,8 +175,7 @@ class Listing:
 
     def download(self, names: list[str]) -> Path:
         """Downloads small files, quietly."""
-        self._snapshot_download(names, dry_run=False)
-        return self.folder
+        return self._download(names, quiet=True)
 
     def preview(self, patterns: list[str]) -> Path:
         """Downloads the small files that match. An older commit may have the weights, so it stays the offline one."""
@@ -187,17 +186,25 @@ class Listing:
 
     def download_weights(self, names: list[str]) -> Path:
         """Downloads large files, with a progress bar. After an interruption it goes on from the byte it reached."""
+        return self._download(names, quiet=False)
+
+    def _download(self, names: list[str], quiet: bool) -> Path:
         if not self._absent(names):  # A cache that has everything may be read-only.
             return self.folder
         storage = _storage(self.name)
-        with FileLock(storage.parent / ".locks" / storage.name / "mlxspec.lock"):
+        # Small files have a lock of their own, so that they do not wait for another process's weights.
+        lock = storage.parent / ".locks" / storage.name / ("mlxspec-small.lock" if quiet else "mlxspec.lock")
+        with explained(self.name):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+        with explained(self.name), WeakFileLock(lock):
             if downloads := self._downloads(names):
                 missing = sum(download.size - download.done for download in downloads)
                 require_disk(storage, missing, f"Downloading {self.name}", "or set HF_HOME to a larger disk")
-                log.info(f"Downloading {missing / 1e9:.2f} GB of {self.name}.")
-                with explained(self.name):
-                    transfer.finish_all(downloads, self.repo)
-            return self.download(names)
+                if not quiet:
+                    log.info(f"Downloading {missing / 1e9:.2f} GB of {self.name}.")
+                transfer.finish_all(downloads, self.repo, quiet)
+            self._snapshot_download(names, dry_run=False)  # It finds the blobs there, and only links them.
+        return self.folder
 
     def _absent(self, names: list[str]) -> list[str]:
         return [name for name in names if not (self.folder / name).exists()]
@@ -208,7 +215,9 @@ class Listing:
         by_blob = {self.blob_ids[file.filename]: file.filename for file in planned if file.will_download}
         blobs = _storage(self.name) / "blobs"
         return [
-            transfer.Download(self.url(name), self.sizes[name], blobs / f"{blob_id}.mlxspec.incomplete")
+            transfer.Download(
+                self.url(name), self.sizes[name], self.hashes[name], blobs / f"{blob_id}.mlxspec.incomplete"
+            )
             for blob_id, name in by_blob.items()
         ]
 
@@ -234,14 +243,12 @@ def listing(name: str) -> Listing:
     api = HfApi()
     with explained(name):
         commit = str(api.model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha)
-        tree: Any
-        try:
-            tree = get_cached_repo_tree(repo, revision=commit)
-        except errors.CachedRepoTreeNotFoundError:
-            tree = api.list_repo_tree(repo, revision=commit, recursive=True)
+        tree = api.list_repo_tree(repo, revision=commit, recursive=True)
         entries = [entry for entry in tree if isinstance(entry, RepoFile)]
     sizes = {entry.path: entry.size for entry in entries}
-    return Listing(name, commit, sizes, {entry.path: entry.blob_id for entry in entries})
+    blob_ids = {entry.path: entry.blob_id for entry in entries}
+    hashes = blob_ids | {entry.path: entry.lfs.sha256 for entry in entries if entry.lfs}
+    return Listing(name, commit, sizes, blob_ids, hashes)
 
 
 def _cached_commit(name: str) -> str | None:
