@@ -22,6 +22,7 @@ import mlx.core as mx
 
 import mlxspec
 from mlxspec import _machine
+from mlxspec._engine.conversation import Conversation
 from mlxspec._tools.bench import suite
 
 WORKLOADS = [json.loads(line) for line in Path(__file__).with_name("workloads.jsonl").read_text().splitlines()]
@@ -49,7 +50,8 @@ class Log:
 def ours(engine: mlxspec.Engine, method: str, prompt: list[int], limit: int) -> dict[str, Any]:
     engine._core.forget_replies()
     busy = engine._core.target.backend.native.busy_seconds
-    marks = [(time.perf_counter(), busy(), chunk) for chunk in engine.stream(prompt, method=method, max_tokens=limit)]
+    chunks = Conversation(engine._core, method=method, max_tokens=limit).stream(prompt)  # It starts with no cache.
+    marks = [(time.perf_counter(), busy(), chunk) for chunk in chunks]
     (started, before, _), (ended, after, last) = marks[0], marks[-1]
     outside = 1 - (after - before) / (ended - started)
     result = last.result

@@ -22,7 +22,8 @@ from mlx_lm.sample_utils import make_sampler
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from mlxspec._chat.stops import StopStrings
+from mlxspec._chat.parser import OutputParser
+from mlxspec._chat.transcript import Transcript
 from mlxspec._checkpoint import language_model
 from mlxspec._control.calibration import Calibration
 from mlxspec._control.controller import Controller
@@ -32,6 +33,7 @@ from mlxspec._decode.detokenizer import Detokenizer
 from mlxspec._decode.draft import Budget, Draft, DrafterSpec
 from mlxspec._decode.loop import Decoder
 from mlxspec._decode.policy import Policy
+from mlxspec._decode.prompt import Prompt
 from mlxspec._decode.reply import Reply
 from mlxspec._decode.request import Request
 from mlxspec._decode.round import Round
@@ -212,8 +214,8 @@ class Run:
         self.sequence = Sequence(self.target, methods)
         self.sequence.prefill(prompt, CONTEXT)
         detokenizer = Detokenizer(Spelling(built.tokenizer), self.target.vocab_size)
-        reply = Reply(detokenizer, StopStrings(), set(), LONGEST_REPLY)
-        self.request = Request(prompt, Options(**SAMPLING), reply)
+        reply = Reply(detokenizer, Transcript(OutputParser(None)), set(), LONGEST_REPLY)
+        self.request = Request(Prompt(prompt), Options(**SAMPLING), reply)
         self.request.begin_prefill(self.sequence)
         self.request.begin_decoding()
 

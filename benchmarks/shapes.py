@@ -32,6 +32,7 @@ from mlxspec._drafters.heads import quantize
 from mlxspec._drafters.mtp import files as mtp_files
 from mlxspec._drafters.mtp.network import FAMILIES, MTPHead
 from mlxspec._drafters.vocabulary import RULES
+from mlxspec._engine.conversation import Conversation
 from mlxspec._model.parts import weight_bytes
 from mlxspec._resolve import catalogue
 
@@ -117,7 +118,7 @@ def run(engine: mlxspec.Engine, prompt: list[int], rounds: int, **options: Any) 
     busy = engine._core.target.backend.native.busy_seconds
     tokens = []
     ends = []
-    with closing(engine.stream(prompt, max_tokens=1000 * rounds, **options)) as chunks:
+    with closing(Conversation(engine._core, max_tokens=1000 * rounds, **options).stream(prompt)) as chunks:
         for chunk in chunks:
             tokens.append(chunk.token)
             if not chunk.from_draft:

@@ -5,9 +5,9 @@ import reprlib
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, field_validator
 
-from ._errors import MlxspecError, OptionError
+from ._errors import MlxspecError, OptionError, brief
 
 MAX_DRAFT_TOKENS = 64
 MAX_LOGPROBS = 20
@@ -22,6 +22,7 @@ RECOMMENDED = {
     "presence_penalty": "presence_penalty",
     "frequency_penalty": "frequency_penalty",
 }
+WHOLE_CONTEXT = -1
 
 Method = Literal[
     "auto",
@@ -79,7 +80,9 @@ class Options(BaseModel):
     )
     stop: tuple[Text, ...] = Field(default=(), description="End the reply before this text. Repeatable.")
     extra_eos_token: tuple[Text | int, ...] = Field(default=(), description="More tokens that end the reply.")
-    json_schema: dict[str, Any] | None = Field(default=None, description="A JSON Schema that the answer must fit.")
+    json_schema: dict[str, Any] | type[BaseModel] | None = Field(
+        default=None, description="A JSON Schema, or a pydantic class, that the answer must fit."
+    )
     thinking: bool | None = Field(
         default=None, strict=False, description="Whether the model reasons before it answers."
     )
@@ -102,6 +105,9 @@ class Options(BaseModel):
     )
     top_k: int = Field(default=0, ge=0, description="Keep this many of the likeliest tokens; 0 keeps all.")
     min_p: float = Field(default=0.0, ge=0, le=1, description="Drop tokens less likely than this share of the best.")
+    temperature_first: bool = Field(
+        default=False, description="Use transformers' order and not mlx-lm's: temperature, top-k, top-p and min-p."
+    )
     min_tokens_to_keep: int = Field(default=1, ge=1, description="Min-p keeps at least this many tokens.")
     xtc_probability: float = Field(
         default=0.0, ge=0, le=1, description="How often XTC removes the likeliest tokens, to vary the text."
@@ -110,13 +116,16 @@ class Options(BaseModel):
         default=0.1, ge=0, le=0.5, description="XTC removes the tokens above this probability, but for the last."
     )
     seed: int | None = Field(
-        default=None, ge=0, le=2**64 - 1, description="Gives one text, whatever the drafter and depth."
+        default=None, ge=0, le=2**64 - 1, description="Gives one text, whatever the drafter and depth. -1 is random."
     )
     repetition_penalty: float | None = Field(
-        default=None, ge=0, le=1000, description="Divides the logits of the last 20 tokens."
+        default=None, ge=0, le=1000, description="Divides the logits of recent tokens, the prompt's included."
+    )
+    repetition_context_size: int = Field(
+        default=20, ge=WHOLE_CONTEXT, description="How many tokens that penalty looks back on; -1 or 0 is all of them."
     )
     presence_penalty: float | None = Field(
-        default=None, ge=-1000, le=1000, description="Subtracted from the logits of the last 20 tokens."
+        default=None, ge=-1000, le=1000, description="Subtracted from the logits of tokens that the reply has."
     )
     frequency_penalty: float | None = Field(
         default=None, ge=-1000, le=1000, description="The same, for each time that they occur."
@@ -143,10 +152,10 @@ class Options(BaseModel):
     def _one_or_many(cls, value: Any) -> tuple[Any, ...]:
         return tuple(value) if isinstance(value, list | tuple | set) else (value,)
 
-    @field_validator("max_tokens", mode="before")
+    @field_validator("max_tokens", "seed", mode="before")
     @classmethod
-    def _no_limit(cls, value: Any) -> Any:
-        """mlx-lm spells "no limit" as -1."""
+    def _minus_one(cls, value: Any) -> Any:
+        """mlx-lm spells "no limit" as -1, and llama.cpp "no seed"."""
         return None if isinstance(value, Real) and value == -1 else value
 
     @field_validator("logprobs", mode="before")
@@ -169,6 +178,15 @@ class Options(BaseModel):
         return content and content.encode(errors="replace").decode()  # No tokenizer takes half of a surrogate pair.
 
     @property
+    def answer_schema(self) -> dict[str, Any] | None:
+        if self.json_schema is None or isinstance(self.json_schema, dict):
+            return self.json_schema
+        try:
+            return self.json_schema.model_json_schema()
+        except PydanticUserError as error:
+            raise OptionError("json_schema", f"has no JSON Schema: {brief(error, 160)}. Use plainer types.") from error
+
+    @property
     def thinking_is_off(self) -> bool:
         """The template's own variable is the more exact, and wins."""
         is_switched_on = (self.chat_template_config or {}).get("enable_thinking") is True
@@ -178,12 +196,24 @@ class Options(BaseModel):
     def _given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.model_fields_set}
 
-    def with_defaults(self, defaults: dict[str, Any]) -> "Options":
-        """Return a copy that has these values for the options that nobody has set."""
-        return Options().updated(defaults | self._given)
+    def with_recommended(self, recommended: dict[str, Any]) -> "Options":
+        """Return a copy with a model's own values for the options that nobody has set, as transformers means them."""
+        taken = {name: value for name, value in recommended.items() if name not in self.model_fields_set}
+        if taken.keys() & {"temp", "top_k", "top_p", "min_p"}:
+            taken["temperature_first"] = True
+        if "repetition_penalty" in taken:
+            taken["repetition_context_size"] = WHOLE_CONTEXT
+        return Options().updated(taken | self._given)
 
     def updated(self, changes: dict[str, Any]) -> "Options":
         """Return a copy with checked changes. None turns off what can be off, and leaves the rest as it is."""
+        spellings = {}
+        if (temperature := changes.get("temperature")) is not None:
+            if changes.get("temp") is not None:
+                raise OptionError("temperature", "and {} are one setting. Leave out one of the two.", "temp")
+            changes = changes | {"temp": temperature}
+            spellings["temp"] = "temperature"
+        changes = {name: value for name, value in changes.items() if name != "temperature"}
         for name in changes:
             _require_known(name)
         given = {name: value for name, value in changes.items() if value is not None or _can_be_off(name)}
@@ -193,7 +223,8 @@ class Options(BaseModel):
             problem = error.errors()[0]
             _, should, wanted = problem["msg"].partition("should")
             reason = f"{should}{wanted}, not {reprlib.repr(problem['input'])}."
-            raise OptionError(str(problem["loc"][0]), reason) from None
+            name = str(problem["loc"][0])
+            raise OptionError(spellings.get(name, name), reason) from None
         cap = options.max_draft_tokens
         for name in ("num_draft_tokens", "tree_nodes"):
             if cap is not None and (getattr(options, name) or 0) > cap:
@@ -211,7 +242,7 @@ def _can_be_off(name: str) -> bool:
 
 
 def _require_known(name: str) -> None:
-    names = list(Options.model_fields)
+    names = [*Options.model_fields, "temperature"]
     if name not in names:
         close = difflib.get_close_matches(name, names, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(names)}."

@@ -79,14 +79,24 @@ class OutputParser:
         json_answer: bool = False,
         marker_tokens: Collection[str] = (),
     ) -> None:
-        """With no family the reply is plain text. Markers inside a `json_answer` are text too."""
+        """With no family the reply is plain text. Markers inside a `json_answer` are text too.
+
+        Stop strings apply to the answer alone. One that holds the end of the reasoning can only be meant for the whole
+        reply, so it is matched before the text is sorted.
+        """
+        markers = family.reasoning if family else None
+        anywhere = [text for text in stop if markers and markers.end in text]
         self.in_reasoning = in_reasoning
-        self.calls = 0
         self.finished = False  # If so, the reply should end here.
         self._tools = {tool.name: tool for tool in tools}
         self._one_call = one_call
-        self._scanner = Scanner(marker_tokens)
-        self._stops = StopStrings(stop)
+        self._scanner = Scanner(() if anywhere else marker_tokens)  # Text that was held back is no longer one token's.
+        self._has_stops = bool(stop)
+        self._stops = StopStrings([text for text in stop if text not in anywhere])
+        self._stops_anywhere = StopStrings(anywhere)
+        self._written: list[str] = []  # This is the text that `take_written` has yet to return.
+        self._taken = 0  # This counts the characters that it has returned,
+        self._settled = 0  # and this those that are sure to come before any stop string.
         self._events: list[ReplyEvent] = []
         self._reasoning = _Prose()
         self._answer = _Prose()
@@ -99,12 +109,19 @@ class OutputParser:
 
     @property
     def stop_string(self) -> str | None:
-        return self._stops.matched
+        return self._stops.matched or self._stops_anywhere.matched
 
     def add(self, text: str) -> list[ReplyEvent]:
         """With `marker_tokens`, `text` must be that of one token."""
+        text = self._stops_anywhere.add(text)
+        if self._scanner.ended:
+            text += self._stops_anywhere.flush()
+        if self._stops_anywhere.matched:
+            self._scanner.ended = True
+        self._written.append(text)
         self._scanner.add(text)
         next(self._reader, None)
+        self.finished = self.finished or self.stop_string is not None
         events = _joined(self._events)
         self._events.clear()
         return events
@@ -115,6 +132,21 @@ class OutputParser:
         self._scanner.cut_off = cut_off
         return self.add(text)
 
+    def take_written(self) -> str:
+        """Return more of the reply as the model wrote it, with its markers, but with no part of a stop string."""
+        scanner = self._scanner
+        is_whole = not self._has_stops or ((self.finished or scanner.ended) and self._stops.matched is None)
+        count = (scanner.length if is_whole else self._settled) - self._taken
+        if count == 0:
+            return ""
+        written = "".join(self._written)
+        self._written = [written[count:]]
+        self._taken += count
+        return written[:count]
+
+    def _settle(self) -> None:
+        self._settled = self._scanner.position - self._stops.withheld
+
     def _read_plain(self) -> Reader[None]:
         while True:
             text = self._stops.add(self._scanner.take(len(self._scanner.text)))
@@ -122,7 +154,7 @@ class OutputParser:
                 text += self._stops.flush()
             if text:
                 self._events.append(Text(text))
-            self.finished = self.stop_string is not None
+            self._settle()
             yield
 
     def _read(self) -> Reader[None]:
@@ -163,7 +195,8 @@ class OutputParser:
 
     def _add_answer(self, text: str) -> None:
         self._send_answer(self._stops.add(text))
-        if self.stop_string is not None and not self.finished:
+        self._settle()
+        if self._stops.matched is not None and not self.finished:
             self.finished = True
             self._send_space()
 
@@ -185,6 +218,7 @@ class OutputParser:
         return found
 
     def _add_reasoning(self, text: str) -> None:
+        self._settle()
         if ready := self._reasoning.add(text):
             self._events.append(Reasoning(ready))
 
@@ -247,7 +281,7 @@ class OutputParser:
         return True
 
     def _count_call(self) -> None:
-        self.calls += 1
+        self._settle()
         self.finished = self._one_call
 
     def _read_call(self, header: Match, events: list[ReplyEvent]) -> Reader[None]:

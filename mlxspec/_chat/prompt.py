@@ -8,6 +8,7 @@ from itertools import islice
 from numbers import Integral
 from typing import Any
 
+from .._decode.prompt import Prompt
 from .._decode.vocabulary import Spelling, common_prefix_length
 from .._errors import ContextLengthError, MlxspecError, OptionError, log
 from .._options import Options
@@ -16,7 +17,7 @@ from .control_tokens import SEAM
 from .template import ChatTemplate
 from .tools import Json, Tool
 
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+PromptInput = str | Sequence[Mapping[str, Any]] | Sequence[int]
 MAX_CHARACTERS = 16_000_000
 # A text with more characters than this for each token of the context is counted in slices before it is tokenized.
 SUSPECT_LENGTH = 6
@@ -35,10 +36,9 @@ LATER_RESULT = {"role": "tool", "content": "\u2047", "tool_call_id": "later"}
 
 
 @dataclass(frozen=True)
-class EncodedPrompt:
+class EncodedPrompt(Prompt):
     """A raw prompt has only tokens. A chat also has what they were rendered from."""
 
-    tokens: list[int]
     messages: list[Json] = field(default_factory=list)
     tools: Sequence[Tool] = ()
     settings: Json = field(default_factory=dict)  # These are the template's variables.
@@ -70,7 +70,7 @@ class PromptEncoder:
         return ChatTemplate(self.tokenizer, self._template_source)
 
     def encode(
-        self, prompt: Prompt, options: Options, context_length: int, tools: Sequence[Tool] = ()
+        self, prompt: PromptInput, options: Options, context_length: int, tools: Sequence[Tool] = ()
     ) -> EncodedPrompt:
         items: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if isinstance(items, str) and self.has_template and not options.ignore_chat_template:
@@ -85,6 +85,8 @@ class PromptEncoder:
             raise MlxspecError(
                 "A prompt must be text, a list of messages with a role and content, or a list of token ids."
             )
+        if tools and not encoded.is_chat:
+            raise OptionError("tools", "are described by the chat template, which this prompt skips. Give messages.")
         self.check(encoded.tokens, context_length)
         self._check_thinking(encoded, options)
         return encoded

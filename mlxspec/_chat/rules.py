@@ -1,6 +1,6 @@
-"""Turns what a request asks for into the rules of its reply. `generate`, `chat` and the server share them."""
+"""Turns what a request asks for into the rules of its reply. Every interface shares them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from .._errors import MlxspecError
@@ -8,8 +8,9 @@ from .._options import Options
 from .grammar.constraint import ReplyConstraint, Thinking
 from .grammar.demands import Demands, ReplyGrammar
 from .grammar.matcher import GrammarVocabulary, Matcher
+from .parser import OutputParser
 from .prompt import EncodedPrompt, PromptEncoder
-from .stops import AnswerStops, StopStrings
+from .tools import Tool, Toolset
 
 
 class ReplyRules:
@@ -20,12 +21,36 @@ class ReplyRules:
         self._known_ids = known_ids
         self._end_tokens = end_tokens
 
-    def stops(self, prompt: EncodedPrompt, options: Options) -> StopStrings:
-        """A stop string that holds the end of the reasoning can only be meant for the whole reply."""
-        markers = self._prompts.template.family.reasoning if prompt.is_chat else None
-        if markers is None or not options.stop or any(markers.end in stop for stop in options.stop):
-            return StopStrings(options.stop)
-        return AnswerStops(options.stop, markers, prompt.in_reasoning)
+    def described(self, toolset: Toolset) -> Sequence[Tool]:
+        """With `tool_choice: none` the tools stay in the prompt, and so in the cache, if calls can be forbidden."""
+        return () if toolset.choice == "none" and self.call_token is None else toolset.tools
+
+    def demands(self, toolset: Toolset, options: Options) -> Demands:
+        if toolset.choice == "none":
+            return Demands(options.answer_schema)
+        allowed = [tool for tool in toolset.tools if not toolset.allowed or tool.name in toolset.allowed]
+        required = toolset.choice == "required"
+        return Demands(
+            schema=None if required else options.answer_schema,
+            tools=allowed,
+            required=required,
+            restricted=len(allowed) < len(toolset.tools),
+            one_call=toolset.one_call,
+        )
+
+    def parser(self, prompt: EncodedPrompt, options: Options, demands: Demands) -> OutputParser:
+        if not prompt.is_chat:
+            return OutputParser(None, stop=options.stop)
+        template = self._prompts.template
+        return OutputParser(
+            template.family,
+            demands.tools,
+            in_reasoning=prompt.in_reasoning,
+            stop=options.stop,
+            one_call=demands.one_call,
+            json_answer=demands.schema is not None,
+            marker_tokens=template.marker_tokens,
+        )
 
     def forbidden_tokens(self, prompt: EncodedPrompt, options: Options, demands: Demands) -> list[int]:
         """The markers that this reply must never have. A bias on them costs less than a constraint."""

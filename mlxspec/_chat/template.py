@@ -73,10 +73,15 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Json], settings: Json) -> str:
         settings = {"add_generation_prompt": True, **settings, "tokenize": False}
-        if self._replacement is None:
-            return self._tokenizer.apply_chat_template(messages, **settings)
-        settings = {"enable_thinking": self.family.reasoning is not None, **settings}
-        return self._tokenizer._tokenizer.apply_chat_template(messages, chat_template=self._replacement, **settings)
+        tokenizer = self._tokenizer
+        if self._replacement is not None:
+            return tokenizer._tokenizer.apply_chat_template(messages, chat_template=self._replacement, **settings)
+        if "enable_thinking" in settings:
+            return tokenizer.apply_chat_template(messages, **settings)
+        # mlx-lm's wrapper would turn thinking on, where the template's own default must decide.
+        if tokenizer._chat_template is not None:
+            return tokenizer._chat_template(messages, **{key: settings[key] for key in settings.keys() - {"tokenize"}})
+        return tokenizer._tokenizer.apply_chat_template(messages, **settings)
 
     def _as_text(self, message: Json) -> Json:
         """An earlier reply keeps the markers that the model writes, since it may have been sent back unparsed."""
@@ -133,6 +138,10 @@ class ChatTemplate:
             return self._apply(messages, settings)
         except Exception:
             return ""
+
+    @cached_property
+    def thinks_by_default(self) -> bool:
+        return self._probe([QUESTION]) == self._probe([QUESTION], **self.family.thinking_settings(True))
 
     @cached_property
     def _describes_tools(self) -> bool:

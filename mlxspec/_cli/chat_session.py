@@ -7,9 +7,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from threading import Event
 
-from .._chat.events import Reasoning, Text
-from .._chat.parser import OutputParser
-from .._decode.reply import Chunk, Result
+from .._chat.result import Chunk, Result, assistant_message
+from .._chat.tools import Json
 from .._engine.conversation import Conversation
 from .._engine.core import EngineCore
 from .._errors import MlxspecError, as_flag
@@ -33,35 +32,11 @@ LEAVING = ("/bye", "/exit", "/quit", "q", "exit", "quit")
 LIKE_A_COMMAND = re.compile(r"/[a-z]+( \w+)?")
 
 
-class _Reply:
-    """Sorts a reply's chunks into its reasoning and its answer."""
-
-    def __init__(self, conversation: Conversation) -> None:
-        template = conversation.core.prompts.template
-        # Stop strings hold text back, and then a chunk is no longer one token's text.
-        markers = () if conversation.options.stop else template.marker_tokens
-        in_reasoning = conversation.prompt.in_reasoning
-        self._parser = OutputParser(template.family, in_reasoning=in_reasoning, marker_tokens=markers)
-        self.message = {"role": "assistant", "content": ""}
-        self.has_begun = False
-        self.result: Result | None = None
-
-    def add(self, chunk: Chunk, is_last: bool) -> list[Reasoning | Text]:
-        self.has_begun = True
-        self.result = chunk.result
-        parsed = self._parser.end(chunk.text) if is_last else self._parser.add(chunk.text)
-        events = [event for event in parsed if isinstance(event, Reasoning | Text)]
-        for event in events:
-            key = "reasoning_content" if isinstance(event, Reasoning) else "content"
-            self.message[key] = self.message.get(key, "") + event.text
-        return events
-
-
 class ChatSession:
     def __init__(self, core: EngineCore, colour: bool = False) -> None:
         self._conversation = Conversation(core)
         self._colour = colour
-        self._messages: list[dict[str, str]] = []
+        self._messages: list[Json] = []
         self._last: Result | None = None
         self._commands: dict[str, Callable[[], None]] = {
             "/clear": self._clear,
@@ -93,18 +68,22 @@ class ChatSession:
     def answer(self, text: str) -> None:
         """The conversation keeps what was shown of a stopped reply, and forgets a question that got none."""
         messages = [*self._messages, {"role": "user", "content": text}]
-        reply = self._stream(messages)
-        if reply.has_begun:
-            self._messages = [*messages, reply.message]
-        self._last = reply.result
-        if reply.result is None:
+        shown = self._stream(messages)
+        self._last = None
+        if shown:
+            reasoning = "".join(chunk.reasoning for chunk in shown)
+            self._messages = [*messages, assistant_message(reasoning, "".join(chunk.answer for chunk in shown))]
+            self._last = shown[-1].result
+        if self._last is None:
             _tell("Stopped.")
         elif terminal.can_redraw():
-            _tell(terminal.reply_figures(reply.result, with_acceptance=False))
+            _tell(terminal.reply_figures(self._last, with_acceptance=False))
         else:
-            terminal.summarise(reply.result)
+            terminal.summarise(self._last)
 
-    def _stream(self, messages: list[dict[str, str]]) -> _Reply:
+    def _stream(self, messages: list[Json]) -> list[Chunk]:
+        """Show the reply until it ends or is stopped, and return its chunks."""
+        shown = []
         with ExitStack() as stack:
             pressed = stack.enter_context(_interrupts())
             if is_interactive():
@@ -119,23 +98,18 @@ class ChatSession:
                 bar(done, total)
 
             chunks = self._conversation.stream(messages, progress, goes_on=True)
-            reply = _Reply(self._conversation)
             with suppress(InterruptedError), closing(chunks):
                 for chunk in chunks:
-                    is_last = pressed.is_set() or chunk.result is not None
-                    events = reply.add(chunk, is_last)
+                    shown.append(chunk)
                     if view is None:
                         terminal.show(chunk, self._colour)
                     else:
-                        for event in events:
-                            view.add(event)
-                        if not chunk.from_draft:  # This token ends its round.
-                            view.draw()
-                    if is_last:
+                        view.show(chunk)
+                    if pressed.is_set():
                         break
         if view is None:
             print(flush=True)
-        return reply
+        return shown
 
     def _clear(self) -> None:
         self._messages = []
@@ -144,13 +118,15 @@ class ChatSession:
 
     def _think(self, wanted: bool | None = None) -> None:
         """With None, it switches to the other state."""
-        if self._conversation.core.prompts.template.family.reasoning is None:
+        template = self._conversation.core.prompts.template
+        if template.family.reasoning is None:
             _tell("This model does not reason.")
             return
         options = self._conversation.options
         variables = dict(options.chat_template_config or {})
-        is_off = variables.pop("enable_thinking", None) is False or options.thinking_is_off
-        thinking = is_off if wanted is None else wanted
+        switches = (variables.pop("enable_thinking", None), options.thinking, template.thinks_by_default)
+        is_on = next(switch for switch in switches if switch is not None) and not options.thinking_is_off
+        thinking = not is_on if wanted is None else wanted
         budget = options.thinking_budget or None  # A budget of zero would keep reasoning off.
         changes = {"thinking": thinking, "thinking_budget": budget, "chat_template_config": variables}
         self._conversation.options = options.updated(changes)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
-from .._chat.prompt import MAX_CHARACTERS, Prompt
+from .._chat.prompt import MAX_CHARACTERS, PromptInput
 from .._decoding import decode
 from .._errors import MlxspecError, log
 from .._options import MAX_PREDICTION, Options
@@ -69,7 +69,7 @@ def generate(
         raise MlxspecError("There are both --prediction and --prediction-file. Leave out one of the two.")
     settings["prediction"] = _read_prediction(prediction_file) if prediction_file else _unescaped(prediction or "")
     text = read_prompt(prompt)
-    request: Prompt = text
+    request: PromptInput = text
     if prefill_response is not None:
         if ignore_chat_template:
             raise MlxspecError("--prefill-response needs the chat template. Without it, add the text to the prompt.")
@@ -86,7 +86,7 @@ def generate(
 
 def _follow(conversation: "Conversation") -> None:
     try:
-        chunks = conversation.stream([0])
+        chunks = conversation.stream("?")  # The first rank sends its tokens. Text makes the reply end as it does there.
     except RuntimeError:  # The first rank has refused the prompt and left, and has said why.
         raise Exit(1) from None
     deque(chunks, maxlen=0)
@@ -131,7 +131,7 @@ def answer(core: "EngineCore", text: str, colour: bool = False, as_json: bool = 
     _reply(Conversation(core), text, colour, as_json)
 
 
-def _reply(conversation: "Conversation", prompt: Prompt, colour: bool, as_json: bool, quiet: bool = False) -> None:
+def _reply(conversation: "Conversation", prompt: PromptInput, colour: bool, as_json: bool, quiet: bool = False) -> None:
     with terminal.progress_bar("Reading the prompt") as progress:
         for chunk in conversation.stream(prompt) if quiet else conversation.stream(prompt, progress):
             if not as_json:

@@ -10,6 +10,7 @@ from rich.live import Live
 from rich.text import Text
 
 from .._chat import events
+from .._chat.result import Chunk
 from .._errors import log
 from . import markdown
 from .terminal import inert
@@ -28,6 +29,13 @@ class ReplyView:
         self._is_reasoning = False
         self._has_printed = False
         self._next_frame_at = 0.0
+
+    def show(self, chunk: Chunk) -> None:
+        for event in chunk.events:
+            if isinstance(event, events.Reasoning | events.Text):
+                self.add(event)
+        if not chunk.from_draft:  # This token ends its round.
+            self.draw()
 
     def add(self, event: events.Reasoning | events.Text) -> None:
         is_reasoning = isinstance(event, events.Reasoning)

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .._decode.reply import Chunk, Result
+from .._chat.result import Chunk, Result
 from .._progress import Progress
 
 

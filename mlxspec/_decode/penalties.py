@@ -1,4 +1,8 @@
-"""The logit bias, and the penalties for tokens that have already occurred."""
+"""The logit bias, and the penalties for tokens that have already occurred.
+
+The repetition penalty looks back on a window, which may reach into the prompt, as in mlx-lm and llama.cpp. Presence
+and frequency count the whole reply and nothing else, as at OpenAI.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +12,6 @@ import numpy as np
 from .._options import Options
 from .candidates import Candidates
 
-PENALTY_WINDOW = 20  # Penalties look back on this many tokens, as they do in mlx-lm.
 # These bounds change no choice of token, and keep the logits finite in float32.
 GREATEST_BIAS = 1e30
 LEAST_REPETITION_PENALTY = 1e-20
@@ -17,18 +20,14 @@ Paths = Sequence[Sequence[int]]  # For each row, the places in its block of the 
 
 
 class Penalties:
-    def __init__(self, options: Options, vocab_size: int, history: list[int], reply_start: int | None) -> None:
-        """With `reply_start`, presence and frequency count every token from that position on, and not a window."""
-        self.vocab_size = vocab_size
-        self.history = history
+    def __init__(self, options: Options, vocab_size: int, history: list[int], reply_start: int) -> None:
         self.repetition = options.repetition_penalty and max(options.repetition_penalty, LEAST_REPETITION_PENALTY)
         self.presence = options.presence_penalty or 0.0
         self.frequency = options.frequency_penalty or 0.0
-        self.counts_tokens = bool(self.repetition or self.presence or self.frequency)
 
-        self._whole_reply = reply_start is not None
-        self._tally = mx.zeros(vocab_size)  # How often each token occurs in the reply before `_tallied_to`.
-        self._tallied_to = reply_start or 0
+        size = options.repetition_context_size
+        self._recent = _Window(vocab_size, history, lambda end: max(0, end - size) if size > 0 else 0)
+        self._reply = _Window(vocab_size, history, lambda end: min(reply_start, end))
 
         self._bias = None
         if bias := options.logit_bias:
@@ -40,37 +39,53 @@ class Penalties:
         x = candidates.logits
         if self._bias is not None:
             x = x + candidates.select(self._bias)
-        if not self.counts_tokens:
-            return Candidates(x, candidates.ids)
-
-        if self.repetition or not self._whole_reply:
-            counts = candidates.select(self._counts(block, paths, start, lambda end: end - PENALTY_WINDOW))
-        if self.repetition:
+        if self.repetition and self.repetition != 1:
+            counts = candidates.select(self._recent.counts(block, paths, start))
             x = mx.where(counts > 0, mx.where(x < 0, x * self.repetition, x / self.repetition), x)
         if self.presence or self.frequency:
-            if self._whole_reply:
-                counts = candidates.select(self._reply_counts(block, paths, start))
+            counts = candidates.select(self._reply.counts(block, paths, start))
             x = x - (counts > 0) * self.presence - counts * self.frequency
         return Candidates(x, candidates.ids)
 
-    def _reply_counts(self, block: mx.array, paths: Paths, start: int) -> mx.array:
-        """Each token of the reply is tallied once, so a round costs the same however long the reply is."""
-        if new := self.history[self._tallied_to : start]:
-            self._tally = self._tally.at[mx.array(new)].add(1)
-            self._tallied_to += len(new)
-        return self._tally + self._counts(block, paths, start, lambda _: self._tallied_to)
 
-    def _counts(self, block: mx.array, paths: Paths, start: int, first: Callable[[int], int]) -> mx.array:
-        """Count each token [rows, vocabulary] before each row, from position `first(the row's position)` on."""
-        floor = max(0, min(first(start), start))
-        earlier = np.array(self.history[floor:start], np.int32)
-        is_text = earlier < self.vocab_size  # The rows of an image count as no token.
-        tokens = mx.concatenate([mx.array(earlier * is_text), block.astype(mx.int32)])
-        counted = np.zeros((len(paths), tokens.size), np.float32)
-        for row, path in enumerate(paths):
-            since = max(floor, first(start + len(path)))
-            counted[row, since - floor : earlier.size] = is_text[since - floor :]
-            places = list(path)[max(0, since - start) :]
-            counted[row, earlier.size :][places] = 1
+class _Window:
+    """Counts the tokens before each row. A round tallies only those that enter or leave, so any size costs the same."""
+
+    def __init__(self, vocab_size: int, history: list[int], first: Callable[[int], int]) -> None:
+        """`first` gives the position at which the window begins, from the one before which it ends."""
+        self._history = history
+        self._first = first
+        self._tally = mx.zeros(vocab_size)  # This counts the history from `_begin` to before `_end`.
+        self._begin = self._end = first(len(history))
+
+    def counts(self, block: mx.array, paths: Paths, start: int) -> mx.array:
+        """Return [rows, vocabulary]."""
+        self._move(self._first(start), start)
+        begins = [self._first(start + len(path)) for path in paths]
+        leaving = np.array(self._history[self._begin : min(start, max(begins))], np.int32)
+        weights = np.zeros((len(paths), len(leaving) + block.size), np.float32)
+        for row, (path, begin) in enumerate(zip(paths, begins, strict=True)):
+            weights[row, : min(begin, start) - self._begin] = -1
+            weights[row, len(leaving) :][list(path)[max(0, begin - start) :]] = 1
+        is_text = self._is_text(leaving)
+        weights[:, : len(leaving)] *= is_text
+        tokens = mx.concatenate([mx.array(leaving * is_text), block.astype(mx.int32)])
         rows = mx.arange(len(paths))[:, None]
-        return mx.zeros((len(paths), self.vocab_size)).at[rows, tokens].add(mx.array(counted))
+        return mx.broadcast_to(self._tally, (len(paths), self._tally.size)).at[rows, tokens].add(mx.array(weights))
+
+    def _move(self, begin: int, end: int) -> None:
+        """Either edge may go either way, since a drafter's rows can start later than the target's."""
+        history = self._history
+        entering = history[self._end : end] + history[begin : self._begin]
+        leaving = history[end : self._end] + history[self._begin : begin]
+        if entering or leaving:
+            tokens = np.array(entering + leaving, np.int32)
+            signs = np.array([1] * len(entering) + [-1] * len(leaving), np.float32)
+            is_text = self._is_text(tokens)
+            self._tally = self._tally.at[mx.array(tokens * is_text)].add(mx.array(signs * is_text))
+        self._begin = begin
+        self._end = end
+
+    def _is_text(self, tokens: np.ndarray) -> np.ndarray:
+        """The rows of an image have ids past the vocabulary, and count as no token."""
+        return tokens < self._tally.size

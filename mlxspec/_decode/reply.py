@@ -1,9 +1,11 @@
-"""A reply as it grows: where it ends, and its text."""
+"""A reply as it grows: its tokens, where each came from, and where it ends."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple, Protocol
 
-from .._chat.stops import StopStrings
 from .detokenizer import Detokenizer
 
 
@@ -16,76 +18,71 @@ class Logprobs:
     top_logprobs: list[tuple[int, float]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Result:
-    """A finished reply. The fields are the keys of `generate --json`."""
+class TokenOrigin(StrEnum):
+    """What first proposed a token. The target has verified them all."""
 
-    text: str
-    tokens: list[int]
-    finish_reason: str
-    method: str
-    backend: str
-    prompt_tokens: int
-    cached_tokens: int
-    prompt_tps: float
-    generation_tps: float
-    rounds: int
-    drafted: int
-    accepted: int
-    peak_memory: float
-    logprobs: list[Logprobs] | None = None
+    TARGET = "target"  # No draft had it, so it ends its round.
+    DRAFTER = "drafter"  # This is a head or a draft model.
+    PROMPT = "prompt"  # Lookup found it in the prompt, or earlier in this reply.
+    EARLIER_REPLY = "earlier_reply"
+    PREDICTION = "prediction"
+    GRAMMAR = "grammar"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Chunk:
-    """One token and the text that it completes. A stream's last chunk has no token, and has the result."""
-
-    text: str
-    token: int | None = None
-    from_draft: bool = False
-    result: Result | None = None
+class Token(NamedTuple):
+    id: int
+    text: str  # These are the characters that it completes.
+    origin: TokenOrigin
     logprobs: Logprobs | None = None
 
 
+class Listener(Protocol):
+    """It reads a reply's text, and so may end the reply: at a stop string, say."""
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the reply should end with what has been read."""
+
+    def add(self, token: Token) -> None: ...
+
+    def end(self, text: str, cut_off: bool) -> None:
+        """Take any part of a character that was left. The reply was `cut_off` if its limit ended it."""
+
+
 class Reply:
-    def __init__(self, detokenizer: Detokenizer, stops: StopStrings, end_tokens: set[int], limit: int) -> None:
+    def __init__(self, detokenizer: Detokenizer, listener: Listener, end_tokens: set[int], limit: int) -> None:
         self.end_tokens = end_tokens
         self.limit = limit
         self.tokens: list[int] = []
-        self.pieces: list[str] = []  # Each token adds one. So does the end, for the text that was held back.
         self.logprobs: list[Logprobs] = []  # Each token adds one, if they were asked for.
         self.finish_reason: str | None = None
         self.first_at = 0.0
         self.last_at = 0.0
         self._detokenizer = detokenizer
-        self._stops = stops
+        self._listener = listener
 
     @property
     def room(self) -> int:
         return self.limit - len(self.tokens)
 
-    def add_round(self, tokens: list[int]) -> tuple[list[Chunk], int]:
-        """Take a round's tokens up to the reply's end. Returns their chunks, and how many were used."""
+    def add_round(self, tokens: list[int], origins: Sequence[TokenOrigin], scored: Sequence[Logprobs] = ()) -> int:
+        """Take a round's tokens up to the reply's end. Returns how many were used, with any end token."""
         self.last_at = time.perf_counter()
         if not self.tokens:
             self.first_at = self.last_at
-        accepted = len(tokens) - 1
-        chunks: list[Chunk] = []
+        listener = self._listener
         for index, token in enumerate(tokens):
-            if token in self.end_tokens:
-                self.finish_reason = "stop"
-            else:
+            is_end_token = token in self.end_tokens
+            if not is_end_token:
                 self.tokens.append(token)
-                self.pieces.append(self._stops.add(self._detokenizer.add(token)))
-                chunks.append(Chunk(text=self.pieces[-1], token=token, from_draft=index < accepted))
-                if self._stops.matched or self.room == 0:
-                    self.finish_reason = "length"
-            if self.finish_reason:
-                self.pieces.append(self._stops.add(self._detokenizer.flush()) + self._stops.flush())
-                if self._stops.matched:
-                    self.finish_reason = "stop"
-                return chunks, index + 1
-        return chunks, len(tokens)
+                self.logprobs += scored[index : index + 1]
+                text = self._detokenizer.add(token)
+                listener.add(Token(token, text, origins[index], scored[index] if scored else None))
+            if is_end_token or listener.is_over or self.room == 0:
+                listener.end(self._detokenizer.flush(), cut_off=not is_end_token)
+                self.finish_reason = "stop" if is_end_token or listener.is_over else "length"
+                return index + 1
+        return len(tokens)
 
     @property
     def tokens_per_second(self) -> float:

@@ -8,7 +8,8 @@ from functools import partial
 from .._options import Options
 from .constraint import ConstrainedSampler, Constraint
 from .draft import Source
-from .reply import Chunk, Reply
+from .prompt import Prompt
+from .reply import Reply
 from .sampling import Sampler
 from .sequence import Sequence
 from .stats import DraftStats
@@ -29,27 +30,19 @@ class Request:
 
     def __init__(
         self,
-        prompt: list[int],
+        prompt: Prompt,
         options: Options,
         reply: Reply,
         *,
         constraint: Constraint | None = None,
-        checkpoints: Collection[int] = (),
-        whole_reply_penalties: bool = False,
         xtc_spared: Collection[int] = (),
         prediction: list[int] | None = None,
     ) -> None:
-        """`checkpoints` are the prompt offsets from which a later prompt is likely to go on differently.
-
-        With `whole_reply_penalties`, presence and frequency penalties look back on the reply, and not on a window.
-        """
         self.prompt = prompt
-        self.context = prompt  # The tokens to prefill. After a preemption, the reply so far is among them.
+        self.context = prompt.tokens  # The tokens to prefill. After a preemption, the reply so far is among them.
         self.options = options
         self.reply = reply
         self.constraint = constraint
-        self.checkpoints = checkpoints
-        self.whole_reply_penalties = whole_reply_penalties
         self.xtc_spared = xtc_spared
         self.prediction = prediction or []  # The tokens of the text that the reply is expected to resemble.
 
@@ -61,10 +54,9 @@ class Request:
         self.arrived_at = time.perf_counter()
         self.started_at = 0.0
         self.cached_tokens = 0
+        self.committed = 0  # The reply's tokens that its sequence has too. A round that fails may leave more.
         self.stats = DraftStats()
         self._methods: list[str] = []
-        self._chunks: list[Chunk] = []
-        self._chunk_count = 0
 
     def begin_prefill(self, sequence: Sequence) -> None:
         """`sequence` may already hold the start of the prompt."""
@@ -85,7 +77,6 @@ class Request:
             target.vocab_size,
             self.sequence.tokens,
             target.backend,
-            self.whole_reply_penalties,
             prompt_length=len(self.prompt),
             xtc_spared=self.xtc_spared,
         )
@@ -113,7 +104,7 @@ class Request:
     def can_retry(self) -> bool:
         """Whether it can go on from its tokens after a failure. One shard of a model cannot do so alone."""
         is_sharded = self.status is not Status.WAITING and self.sequence.target.sharded
-        is_between_rounds = self._chunk_count == len(self.reply.tokens)
+        is_between_rounds = self.committed == len(self.reply.tokens)
         return not self.is_retried and not is_sharded and is_between_rounds
 
     def _give_up_sequence(self) -> Sequence | None:
@@ -135,16 +126,6 @@ class Request:
     def max_depth(self) -> int:
         """How deep the next draft may be."""
         return min(self.reply.room, self.sequence.cache.room()) - 1
-
-    def add_chunks(self, chunks: list[Chunk]) -> None:
-        self._chunks += chunks
-        self._chunk_count += len(chunks)
-
-    def take_chunks(self) -> list[Chunk]:
-        """Return the chunks that have come since the last call."""
-        chunks = self._chunks
-        self._chunks = []
-        return chunks
 
     @property
     def method(self) -> str:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import mlx.core as mx
 
@@ -13,10 +13,17 @@ from .accept import accepted_path, rejection_sample
 from .continuation import Extension, complete
 from .draft import Budget, Continuation, Draft, DrafterSpec, Source
 from .logprobs import logprobs
+from .reply import TokenOrigin
 from .request import Request
 
 NO_DRAFT = Budget(0)
 NOT_FINITE = -1  # In an outcome, this stands for the token of a row whose logits hold NaN or have overflowed.
+LOOKED_UP_IN = {
+    Source.SEQUENCE: TokenOrigin.PROMPT,
+    Source.REPLIES: TokenOrigin.EARLIER_REPLY,
+    Source.PREDICTION: TokenOrigin.PREDICTION,
+    Source.GRAMMAR: TokenOrigin.GRAMMAR,
+}
 
 
 @dataclass(frozen=True)
@@ -105,11 +112,11 @@ def commit(verified: Round) -> list[int]:
     """Read a round, and keep its tokens up to the reply's end. Returns all of its tokens, kept or not."""
     tokens, path = verified.read()
     if tokens[-1] != NOT_FINITE:
-        _keep(verified, tokens, path)
+        _keep(verified, tokens, path, _origins(verified, path))
         return tokens
     # Plain decoding would have given the tokens before that row, and might have ended with one of them.
     if len(tokens) > 1:
-        _keep(verified, tokens[:-1], path[:-1])
+        _keep(verified, tokens[:-1], path[:-1], _origins(verified, path))
     if not verified.request.reply.finish_reason:
         verified.request.failure = _not_finite_error(verified.request)
     return tokens
@@ -125,29 +132,36 @@ def _not_finite_error(request: Request) -> MlxspecError:
     return MlxspecError(f"{found} Its weights or its adapter are probably damaged. Download or convert it again.")
 
 
-def _keep(verified: Round, tokens: list[int], path: list[int]) -> None:
+def _origins(verified: Round, path: list[int]) -> list[TokenOrigin]:
+    """Where each of a round's tokens came from. The host already has all that this needs."""
+    by_row = [TokenOrigin.DRAFTER] * (1 + verified.num_proposed)
+    for found in verified.found:
+        by_row += [TokenOrigin.GRAMMAR] * found.forced
+        by_row += [LOOKED_UP_IN[found.source]] * (len(found.tokens) - found.forced)
+    return [*(by_row[row] for row in path[1:]), TokenOrigin.TARGET]
+
+
+def _keep(verified: Round, tokens: list[int], path: list[int], origins: list[TokenOrigin]) -> None:
     request = verified.request
     reply = request.reply
-    is_first = not reply.tokens
-    chunks, used = reply.add_round(tokens)
+    before = len(reply.tokens)
+    scored = []
+    if verified.logits is not None:
+        scored = logprobs(verified.logits[mx.array(path)], tokens, request.options.logprobs or 0)
+    used = reply.add_round(tokens, origins, scored)
     request.sequence.commit(verified.num_draft_tokens + 1, tokens[:used], path[:used], verified.hidden)
+    request.committed = len(reply.tokens)
 
-    delivered = tokens[: len(chunks)]  # An end token is used, but not delivered.
-    if verified.logits is not None and delivered:
-        rows = verified.logits[mx.array(path[: len(delivered)])]
-        found = logprobs(rows, delivered, request.options.logprobs or 0)
-        reply.logprobs += found
-        chunks = [replace(chunk, logprobs=entry) for chunk, entry in zip(chunks, found, strict=True)]
-    request.add_chunks(chunks)
+    delivered = reply.tokens[before:]  # An end token is used, but not delivered.
     if request.constraint:
         request.constraint.advance(delivered)
 
-    if not is_first:
+    if before:
         request.stats.add_round(
             drafted=verified.num_draft_tokens,
             depth=max(verified.tree.depths) if verified.tree else verified.num_draft_tokens,
             accepted=len(tokens) - 1,
-            delivered=sum(chunk.from_draft for chunk in chunks),
+            delivered=min(len(delivered), len(tokens) - 1),
         )
         if verified.num_draft_tokens:
             request.stats.methods.update(_what_drafted(verified))

@@ -39,7 +39,6 @@ class Sampler:
         vocab_size: int,
         history: list[int],
         backend: Backend | None = None,
-        whole_reply_penalties: bool = False,
         prompt_length: int | None = None,
         xtc_spared: Collection[int] = (),
     ) -> None:
@@ -54,8 +53,7 @@ class Sampler:
         # is then a function of the target's logits alone, whatever was drafted. Trees always work this way.
         self.coupled = options.seed is not None or bool(options.tree_nodes)
 
-        reply_start = self.prompt_length if whole_reply_penalties else None
-        self._penalties = Penalties(options, vocab_size, history, reply_start)
+        self._penalties = Penalties(options, vocab_size, history, self.prompt_length)
         self._truncation = Truncation(options, vocab_size, xtc_spared, self.backend)
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
         self._noise: dict[int, mx.array] = {}
@@ -95,8 +93,7 @@ class Sampler:
         candidates = self._penalties.apply(candidates, block, paths, start)
         if self.greedy:
             return candidates
-        survivors = self._truncation.apply(candidates, [self._xtc_applies(start + len(path)) for path in paths])
-        return Candidates(survivors.logits / self.options.temp, survivors.ids)
+        return self._truncation.apply(candidates, [self._xtc_applies(start + len(path)) for path in paths])
 
     def _xtc_applies(self, position: int) -> bool:
         """Each position's coin is tossed once, so the drafter and the target agree on the distribution."""

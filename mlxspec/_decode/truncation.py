@@ -1,4 +1,8 @@
-"""Top-p, min-p, XTC and top-k, with mlx-lm's meaning: in that order, and before the temperature."""
+"""The temperature, and the rules that drop unlikely tokens.
+
+mlx-lm's order is top-p, min-p, XTC, top-k and then the temperature. transformers' is the temperature, top-k, top-p and
+min-p, each on what the last has left.
+"""
 
 import math
 from collections.abc import Collection
@@ -23,10 +27,21 @@ class Truncation:
 
     def apply(self, candidates: Candidates, xtc_rows: list[bool]) -> Candidates:
         """Return what survives, with logits relative to the best token's. With top-k, that is a short list."""
+        if self.options.temperature_first:
+            return self._probability_rules(self._tempered(self._top_k(candidates)), xtc_rows)
         if self.top_k and self._removable is None:
-            return self._shortlist(candidates, self.top_k)
-
+            return self._tempered(self._shortlist(candidates, self.top_k))
         # XTC weighs all that top-p and min-p leave, and makes room in the top k, so it needs the whole row.
+        return self._tempered(self._top_k(self._probability_rules(candidates, xtc_rows)))
+
+    def _tempered(self, candidates: Candidates) -> Candidates:
+        return Candidates(candidates.logits / self.options.temp, candidates.ids)
+
+    def _top_k(self, candidates: Candidates) -> Candidates:
+        return candidates.best(self.top_k, self.backend.top_k) if self.top_k else candidates
+
+    def _probability_rules(self, candidates: Candidates, xtc_rows: list[bool]) -> Candidates:
+        """Apply top-p, min-p and XTC."""
         x = candidates.logits - candidates.logits.max(axis=-1, keepdims=True)
         if self.top_p:
             descending = mx.sort(x, axis=-1)[:, ::-1]
@@ -35,8 +50,7 @@ class Truncation:
         if self._removable is not None:
             applies = candidates.select(self._removable) & mx.array(xtc_rows)[:, None]
             x = mx.where(applies & _top_choices(x, self.options.xtc_threshold), -math.inf, x)
-        survivors = Candidates(x, candidates.ids)
-        return survivors.best(self.top_k, self.backend.top_k) if self.top_k else survivors
+        return Candidates(x, candidates.ids)
 
     def _shortlist(self, candidates: Candidates, count: int) -> Candidates:
         """Top-k can come first, since each rule keeps the likeliest tokens. Top-p needs only the whole row's mass."""

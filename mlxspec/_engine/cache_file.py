@@ -13,7 +13,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import cache as stock
 
-from .._chat.prompt import EncodedPrompt, Prompt
+from .._chat.prompt import EncodedPrompt, PromptInput
 from .._errors import MlxspecError, OptionError, brief, log
 from .._model.kv import QUANTIZED_PARTS
 from .._model.state import Snapshot
@@ -92,7 +92,7 @@ class CacheFileConversation(Conversation):
         super().__init__(replace(core, methods=lookups), **file.settings(core.defaults))
         self._file = file
 
-    def _prepare(self, prompt: Prompt) -> EncodedPrompt:
+    def _prepare(self, prompt: PromptInput) -> EncodedPrompt:
         encoded = super()._prepare(prompt)
         tokens = self.core.prompts.from_first_question(encoded)
         tokens = [tokens[0]] * self._file.length + tokens  # Any token can stand for those that the file does not name.

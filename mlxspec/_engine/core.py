@@ -1,16 +1,16 @@
 """A loaded target and its drafters, as the other packages see them. It turns options into the parts of a request."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import mlx.core as mx
 
-from .._chat.grammar.demands import Demands
-from .._chat.prompt import EncodedPrompt, Prompt, PromptEncoder
+from .._chat.prompt import EncodedPrompt, PromptEncoder, PromptInput
 from .._chat.rules import ReplyRules
-from .._chat.tools import Tool
+from .._chat.tools import NO_TOOLS, Toolset
+from .._chat.transcript import Transcript
 from .._checkpoint import generation_config
 from .._checkpoint.language_model import LanguageModel
 from .._control.calibration import Calibration
@@ -31,6 +31,7 @@ from .._errors import OptionError, log
 from .._model.cache import KVQuantization
 from .._model.model import Model
 from .._options import Options
+from .stream import ReplyStream
 
 FORBIDDING = -1e4  # This bias keeps a token from being sampled, and fits in 16 bits.
 
@@ -91,46 +92,54 @@ class EngineCore:
             log.warning(f"{self.source.name} has no generation_config.json that recommends sampling, so it is greedy.")
         return self.recommended_sampling
 
-    def encode(self, prompt: Prompt, options: Options, tools: Iterable[Tool] = ()) -> EncodedPrompt:
-        return self.prompts.encode(prompt, options, self.context_length, tuple(tools))
+    def settle_sampling(self) -> None:
+        """For commands that follow the model unasked. If it recommends nothing, greedy decoding needs no warning."""
+        if self.defaults.sampling == "model" and not self.recommended_sampling:
+            self.defaults = self.defaults.updated({"sampling": "greedy"})
 
-    def request(
-        self,
-        prompt: EncodedPrompt,
-        options: Options,
-        *,
-        demands: Demands | None = None,
-        checkpoints: Collection[int] = (),
-        whole_reply_penalties: bool = False,
-    ) -> Request:
-        """Make a request from what `encode` gave. It does no MLX work, so any thread may call it."""
+    def open(self, prompt: PromptInput, options: Options, toolset: Toolset = NO_TOOLS) -> ReplyStream:
+        """Make a reply ready for a scheduler that keeps prompts. This and its two steps do no MLX work."""
+        return self.start(self.with_checkpoints(self.encode(prompt, options, toolset)), options, toolset)
+
+    def encode(self, prompt: PromptInput, options: Options, toolset: Toolset = NO_TOOLS) -> EncodedPrompt:
+        return self.prompts.encode(prompt, options, self.context_length, self.rules.described(toolset))
+
+    def with_checkpoints(self, prompt: EncodedPrompt) -> EncodedPrompt:
+        return replace(prompt, checkpoints=self.prompts.boundaries(prompt))
+
+    def request(self, prompt: EncodedPrompt, options: Options) -> Request:
+        """Make a request whose text nobody will read."""
+        return self.start(prompt, options).request
+
+    def start(self, prompt: EncodedPrompt, options: Options, toolset: Toolset = NO_TOOLS) -> ReplyStream:
+        """Make a request from what `encode` gave, with the stream from which its reply is read."""
         vocab_size = self.target.vocab_size
         for token in options.logit_bias or {}:
             if token >= vocab_size:
                 raise OptionError("logit_bias", f"has token {token}. This model's ids run from 0 to {vocab_size - 1}.")
         if options.sampling == "model":
-            options = options.with_defaults(self._sampling_defaults)
-        demands = demands or Demands(options.json_schema)
+            options = options.with_recommended(self._sampling_defaults)
+        demands = self.rules.demands(toolset, options)
         if forbidden := self.rules.forbidden_tokens(prompt, options, demands):
             options = options.updated({"logit_bias": (options.logit_bias or {}) | dict.fromkeys(forbidden, FORBIDDING)})
         room = self.context_length - len(prompt.tokens)
         end_tokens = vocabulary.end_tokens(self.tokenizer, options.extra_eos_token, vocab_size)
+        transcript = Transcript(self.rules.parser(prompt, options, demands))
         reply = Reply(
             Detokenizer(self.prompts.spelling, self.known_ids, prompt.is_continued),
-            self.rules.stops(prompt, options),
+            transcript,
             end_tokens,
             min(room, options.max_tokens or room),
         )
-        return Request(
-            prompt.tokens,
+        request = Request(
+            prompt,
             options,
             reply,
             constraint=self.rules.constraint(prompt, options, demands),
-            checkpoints=checkpoints,
-            whole_reply_penalties=whole_reply_penalties,
             xtc_spared=[*self.tokenizer.encode("\n"), *end_tokens] if options.xtc_probability else (),
             prediction=self._prediction(options),
         )
+        return ReplyStream(request, transcript, self.target.backend.name, self.context_length)
 
     def _prediction(self, options: Options) -> list[int]:
         if not options.prediction:
@@ -158,10 +167,18 @@ class EngineCore:
         raise OptionError("method", f"is {options.method!r}, and this engine was not loaded for it. It has: {loaded}.")
 
     def require_possible(self, options: Options) -> None:
-        """Refuse settings that this target cannot run."""
+        """Refuse settings that this target or its drafter cannot run."""
+        methods = self.active_methods(options)
         trees = self.target.capabilities.trees
-        if options.tree_nodes and self.active_methods(options) and not trees:
+        if options.tree_nodes and methods and not trees:
             raise OptionError("tree_nodes", f"cannot be used with this model: {trees.reason}. Leave it out.")
+        if options.tree_nodes and methods and not methods[0].supports_trees:
+            raise OptionError(
+                "tree_nodes",
+                f"needs a drafter that ranks alternatives, and this {methods[0].name} drafter cannot. "
+                "Leave it out, or use a head or {} suffix.",
+                "method",
+            )
         if quantization := kv_quantization(options):
             self.target.make_cache(quantization)
 
@@ -174,13 +191,6 @@ class EngineCore:
         if not methods:
             return Policy(None, Budget(0))
         method = methods[0]
-        if options.tree_nodes and not method.supports_trees:
-            raise OptionError(
-                "tree_nodes",
-                f"needs a drafter that ranks alternatives, and this {method.name} drafter cannot. "
-                "Leave it out, or use a head or {} suffix.",
-                "method",
-            )
         if options.num_draft_tokens or options.tree_nodes:
             return Policy(method, Budget(options.num_draft_tokens or method.depth, options.tree_nodes))
         return Controller(self.calibration, options.max_draft_tokens)

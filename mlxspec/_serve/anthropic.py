@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from .._chat.events import CallDelta, CallDropped, CallEnd, CallStart, Reasoning, Text
-from .chat_request import ChatRequest, ContextRefusal, End, Event, Json, Refusal
+from .._chat.events import CallDelta, CallDropped, CallEnd, CallStart, End, Event, Reasoning, Text
+from .chat_request import ChatRequest, ContextRefusal, Json, Refusal
 from .history import History, earlier_call
 from .protocol import Body, Format, Part, ThinkingSetting, Writer
 from .tool_table import Origin, function_tool

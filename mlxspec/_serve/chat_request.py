@@ -5,9 +5,8 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._chat.events import ReplyEvent
-from .._chat.tools import Tool
-from .._errors import GpuTimeoutError, MlxspecError
+from .._chat.tools import Tool, Toolset
+from .._errors import GpuTimeoutError, MlxspecError, OptionError
 from .tool_table import ToolTable
 
 Json = dict[str, Any]
@@ -57,6 +56,10 @@ class ChatRequest:
         return self.tool_table.tools
 
     @property
+    def toolset(self) -> Toolset:
+        return Toolset(self.tools, self.tool_choice, self.allowed_tools, self.one_call)
+
+    @property
     def characters(self) -> int:
         """The prompt's rough size. The body's is no guide, since images and deferred tools never reach the model."""
         shown = [[tool.description, tool.parameters] for tool in self.tools if not tool.deferred]
@@ -64,30 +67,13 @@ class ChatRequest:
 
     def choose_tools(self, choice: str, names: list[str]) -> None:
         """With `names`, only those tools may be called."""
-        known = {tool.name for tool in self.tools}
-        if not known.issuperset(names) or (choice == "required" and not known):
-            message = "tool_choice asks for a tool that is not in tools. Add it, or use auto."
-            raise Refusal(400, message, "tool_choice")
+        try:
+            Toolset(self.tools, choice, names)
+        except OptionError as error:
+            raise Refusal(400, str(error), error.option) from None
         self.tool_choice = choice
         self.allowed_tools = names
         self.tool_table.show(names)
-
-
-@dataclass(frozen=True)
-class End:
-    reason: str  # This is stop, length or tool_calls.
-    stop: str | None  # This is the stop string, if one ended the reply.
-    # These are counts of tokens.
-    prompt: int
-    cached: int
-    written: int
-    thought: int
-    drafted: int  # With a prediction, these are its tokens. Without one, they are the draft tokens.
-    accepted: int  # Those of them that are in the reply.
-    context_full: bool = False  # If so, the context ended the reply, and not its limit on length.
-
-
-Event = ReplyEvent | End
 
 
 def new_id(kind: str) -> str:

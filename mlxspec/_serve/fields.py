@@ -25,6 +25,8 @@ OPTIONS = {
     "seed": "seed",
     "repeat_penalty": "repetition_penalty",
     "repetition_penalty": "repetition_penalty",
+    "repeat_last_n": "repetition_context_size",
+    "repetition_context_size": "repetition_context_size",
     "presence_penalty": "presence_penalty",
     "frequency_penalty": "frequency_penalty",
     "n_predict": "max_tokens",
@@ -71,6 +73,7 @@ HINTS = {
 LEAVE_OUT = "Leave it out."
 SEND_HISTORY = "Nothing is stored here, so send the whole conversation."
 USE_SCHEMA = "Give a JSON schema as the format of the response."
+WHOLE_REPLY = "This penalty counts the whole reply, so leave it out."
 USE_FLAG = "Give it as a flag of `mlxspec serve`."
 # These would change the answer, and the server cannot honour them. Each has the values at which it does nothing,
 # and a remedy. Null always does nothing.
@@ -91,7 +94,8 @@ REFUSED: dict[str, tuple[list[Any], str]] = {
     "draft_model": (["default_model"], USE_FLAG),
     "chat_template": ([""], USE_FLAG),
     "role_mapping": ([], LEAVE_OUT),
-    "repetition_context_size": ([20], LEAVE_OUT),
+    "presence_context_size": ([0], WHOLE_REPLY),
+    "frequency_context_size": ([0], WHOLE_REPLY),
     "typical_p": ([1], LEAVE_OUT),
     "mirostat": ([0], LEAVE_OUT),
     "dry_multiplier": ([0], LEAVE_OUT),
@@ -127,6 +131,8 @@ def apply_fields(request: ChatRequest, fields: Json) -> None:
             set_option(request, field, name, given[field])
     if request.options.get("top_p") == 0:
         request.options["top_k"] = 1
+    if given.get("repeat_last_n") == 0:  # For llama.cpp and Ollama that is no token, and for mlx-lm all of them.
+        request.options["repetition_penalty"] = 1.0
 
 
 def set_option(request: ChatRequest, field: str, name: str, value: Any) -> None:
@@ -150,11 +156,11 @@ def _as_other_servers_mean_it(name: str, value: Any) -> Any:
     match name, value:
         case "top_k", -1:
             return 0
-        case "seed", int():
+        case "seed", int() if value != -1:
             return value % 2**64
         case "repetition_penalty", 0:
             return 1.0
-        case ("max_tokens" | "thinking_budget", -1) | ("stop" | "logit_bias", "" | []):
+        case ("max_tokens" | "thinking_budget" | "seed", -1) | ("stop" | "logit_bias", "" | []):
             return None
         case "logit_bias", list():
             with suppress(TypeError, ValueError):

@@ -19,7 +19,6 @@ from .._engine.scheduler import Scheduler
 from .._errors import brief, log
 from .._model.config import context_length
 from .chat_request import Refusal
-from .processor import RequestProcessor
 
 ROOM_TO_RUN = 0.1  # A model is loaded only if this share of its size is free beside it, or it has the memory alone.
 FREEING_SECONDS = 1  # The HTTP thread gets this long to let go of a model's last reply.
@@ -29,7 +28,6 @@ FREEING_SECONDS = 1  # The HTTP thread gets this long to let go of a model's las
 class Loaded:
     core: EngineCore
     scheduler: Scheduler
-    processor: RequestProcessor
 
 
 @dataclass(eq=False)
@@ -149,7 +147,7 @@ class ModelPool:
         model.nbytes = self.memory.claims[core]
         model.context_length = core.context_length
         model.used_at = time.monotonic()
-        model.loaded = Loaded(core, scheduler, RequestProcessor(core))
+        model.loaded = Loaded(core, scheduler)
 
     def _unload_if_unused(self, model: ServedModel, why: str) -> None:
         with self._lock:

@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictInt
 
-from .._chat.events import CallDelta, CallDropped, CallEnd, CallStart, Reasoning, Text
-from .chat_request import ChatRequest, End, Event, Json, Refusal
+from .._chat.events import CallDelta, CallDropped, CallEnd, CallStart, End, Event, Reasoning, Text
+from .chat_request import ChatRequest, Json, Refusal
 from .fields import set_option
 from .history import SYSTEM_ROLES, History, earlier_call
 from .protocol import Body, Format, Part, Writer

@@ -10,9 +10,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from .._chat.events import Text
+from .._chat.events import End, Event, Text
 from .._errors import brief
-from .chat_request import ChatRequest, ContextRefusal, End, Event, Json, Refusal, new_id
+from .chat_request import ChatRequest, ContextRefusal, Json, Refusal, new_id
 from .fields import apply_fields, set_option
 from .history import History, whole_characters
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from .._chat.events import CallDelta, CallDropped, CallEnd, CallStart, Reasoning, Text
-from .chat_request import End, Event, Json, Refusal, new_id
+from .._chat.events import CallDelta, CallDropped, CallEnd, CallStart, End, Event, Reasoning, Text
+from .chat_request import Json, Refusal, new_id
 from .protocol import Writer
 from .tool_table import CustomInput
 

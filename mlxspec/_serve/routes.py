@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -24,9 +24,9 @@ from .guard import Guard, read_body
 from .models import Loaded, ServedModel
 from .openai_chat import ChatBody, ChatWriter, CompletionBody, CompletionWriter
 from .openai_responses import ResponsesBody
-from .processor import ReplyStream
 from .protocol import Body, Writer
 from .responses_writer import ResponsesWriter
+from .served_reply import ServedReply, count_tokens, open_reply, spelling
 from .streaming import Events, streamed_reply, whole_reply
 from .worker import Worker
 
@@ -67,10 +67,10 @@ class Service:
         loaded = await self._acquire(model)
         with ExitStack() as until_submitted:
             until_submitted.callback(self.pool.release, model)
-            writer = protocol.writer(body, ask, body.model or model.name, loaded.processor.spelling)
+            writer = protocol.writer(body, ask, body.model or model.name, partial(spelling, loaded.core))
             try:
                 with _naming_fields(body, ask, loaded):
-                    reply = await self._in_executor(loaded.processor.open, ask, ask.characters)
+                    reply = await self._in_executor(open_reply, loaded.core, ask)
             except ContextRefusal as refusal:
                 if not (body.stream and writer.STREAMS_CONTEXT_ERROR):
                     raise
@@ -159,7 +159,7 @@ class Service:
         loaded = await self._acquire(model)
         try:
             with _naming_fields(body, ask, loaded):
-                return await self._in_executor(loaded.processor.count, ask, ask.characters)
+                return await self._in_executor(count_tokens, loaded.core, ask)
         finally:
             self.pool.release(model)
 
@@ -190,7 +190,7 @@ def _naming_fields(body: Body, ask: ChatRequest, loaded: Loaded) -> Iterator[Non
         raise Refusal(400, str(error), body.PROMPT_FIELD) from error
 
 
-async def _cancel_on_hang_up(request: Request, reply: ReplyStream, events: Events) -> None:
+async def _cancel_on_hang_up(request: Request, reply: ServedReply, events: Events) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
     reply.cancelled = True
@@ -198,7 +198,7 @@ async def _cancel_on_hang_up(request: Request, reply: ReplyStream, events: Event
 
 
 @contextmanager
-def _cancelled_afterwards(reply: ReplyStream, watcher: asyncio.Task[None]) -> Iterator[None]:
+def _cancelled_afterwards(reply: ServedReply, watcher: asyncio.Task[None]) -> Iterator[None]:
     """However an answer ends, the worker must not go on writing it."""
     try:
         yield
@@ -208,7 +208,7 @@ def _cancelled_afterwards(reply: ReplyStream, watcher: asyncio.Task[None]) -> It
 
 
 async def _cancelling_afterwards(
-    stream: AsyncIterator[bytes], reply: ReplyStream, watcher: asyncio.Task[None]
+    stream: AsyncIterator[bytes], reply: ServedReply, watcher: asyncio.Task[None]
 ) -> AsyncIterator[bytes]:
     with _cancelled_afterwards(reply, watcher):
         async for data in stream:

@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator, Iterable
 
 from fastapi.sse import format_sse_event
 
+from .._chat.events import End, Event
 from .._errors import MlxspecError
-from .chat_request import End, Event, Json, Refusal
+from .chat_request import Json, Refusal
 from .protocol import Writer
 
 # Agents give up on a stream that has no event for a few minutes, and proxies much sooner.

@@ -17,7 +17,7 @@ from .._machine import wired_memory
 from .chat_request import Refusal
 from .metrics import Metrics
 from .models import Loaded, ModelPool, ServedModel
-from .processor import ReplyStream
+from .served_reply import ServedReply
 
 IDLE_SECONDS = 0.2
 WRITER_SECONDS = 0.005  # While requests wait for the disk to free their memory, the worker sleeps this long at a time.
@@ -41,9 +41,9 @@ class Worker:
         self.memory = MemoryBudget(resident_limit() if limits.memory is None else limits.memory)
         self.pool = ModelPool(models, self.memory, self._make_scheduler, limits.idle_seconds)
         self.stopping = False
-        self.streams: dict[ReplyStream, ServedModel] = {}
+        self.streams: dict[ServedReply, ServedModel] = {}
         # None only wakes the worker. In Python 3.11, a SimpleQueue that wakes just past its timeout waits for ever.
-        self._arrivals: queue.Queue[tuple[ReplyStream, ServedModel] | None] = queue.Queue()
+        self._arrivals: queue.Queue[tuple[ServedReply, ServedModel] | None] = queue.Queue()
         self._places = threading.BoundedSemaphore(limits.running + limits.waiting)
 
     def _make_scheduler(self, core: EngineCore) -> Scheduler:
@@ -67,7 +67,7 @@ class Worker:
             self._arrivals.put(None)
         return future
 
-    def submit(self, stream: ReplyStream, model: ServedModel) -> None:
+    def submit(self, stream: ServedReply, model: ServedModel) -> None:
         """Any thread may call this. The worker releases the model when the stream ends."""
         if self.stopping:
             raise Refusal(503, SHUTTING_DOWN)
@@ -130,7 +130,7 @@ class Worker:
         self.metrics.cache_bytes.set(self.memory.cached)
         self.metrics.cache_entries.set(sum(cache.conversations for cache in self.memory.caches))
 
-    def _scheduler(self, stream: ReplyStream) -> Scheduler:
+    def _scheduler(self, stream: ServedReply) -> Scheduler:
         loaded = self.streams[stream].loaded
         assert loaded is not None
         return loaded.scheduler
@@ -144,19 +144,15 @@ class Worker:
                     self._scheduler(stream).add(stream.request)
                 patience = 0
 
-    def _forward(self, stream: ReplyStream) -> None:
+    def _forward(self, stream: ServedReply) -> None:
         request = stream.request
         try:
-            stream.add(request.take_chunks())
-            if stream.satisfied:
-                self._scheduler(stream).abort(request, "stop")
-            if request.finish_reason in ("stop", "length"):
-                stream.end()
-        except Exception as error:  # One reply that cannot be parsed must not end the others.
+            stream.forward()
+        except Exception as error:  # One reply that fails must not end the others.
             self._scheduler(stream).abort(request, "failed", error)
             request.error = error
 
-    def _close(self, stream: ReplyStream) -> None:
+    def _close(self, stream: ServedReply) -> None:
         request = stream.request
         self.pool.release(self.streams.pop(stream))
         self._places.release()

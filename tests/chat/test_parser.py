@@ -13,7 +13,6 @@ from support.dialects import parametrize_templates as pytest_generate_tests  # n
 from mlxspec._chat import families
 from mlxspec._chat.events import CallDelta, CallEnd, CallStart
 from mlxspec._chat.parser import OutputParser
-from mlxspec._chat.stops import AnswerStops
 from mlxspec._chat.tools import Tool
 
 TEXT = {"type": "object", "properties": {"text": {"type": "string"}, "path": {"type": "string"}}}
@@ -194,8 +193,18 @@ def test_stop_strings_apply_to_the_answer_alone():
 @given(st.text("ab\n", max_size=6), st.text("ab\n", max_size=6), st.text("ab\n", min_size=1, max_size=2), st.booleans())
 def test_a_reply_that_is_shown_with_its_reasoning_stops_only_in_its_answer(reasoning, answer, stop, is_open):
     before = f"{'' if is_open else '<think>'}{reasoning}</think>\n\nX"
-    stops = AnswerStops([stop], model("qwen3").prompts.template.family.reasoning, is_open)
-    assert "".join([*map(stops.add, before + answer), stops.flush()]) == before + answer.partition(stop)[0]
+    parser = OutputParser(model("qwen3").prompts.template.family, stop=[stop], in_reasoning=is_open)
+    shown = ""
+    for character in before + answer:
+        if not parser.finished:
+            parser.add(character)
+            shown += parser.take_written()
+    parser.end()
+    assert shown + parser.take_written() == before + answer.partition(stop)[0]
+
+
+def test_a_stop_string_that_holds_the_end_of_the_reasoning_applies_to_the_whole_reply():
+    assert parsed("qwen3", "<think>a;b</think>\n\nc", stop=["b</think>", ";"]) == ("a;", "", [])
 
 
 def test_one_call_ends_the_reply_at_the_first():

@@ -124,10 +124,12 @@ def test_a_typed_control_token_stays_text(template):
     assert f"C{typed}D".replace("/think", "") in shown.replace("/think", "")  # SmolLM3 takes that word for a switch.
 
 
-def test_a_plain_conversation_is_rendered_as_mlx_lm_renders_it(template):
+def test_a_plain_conversation_is_rendered_as_transformers_renders_it(template):
     chat = model(template)
     messages = [SYSTEM, user("Hello"), assistant("Hi."), user("Bye")]
-    assert chat.encode(messages).tokens == chat.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    renderer = chat.tokenizer if chat.is_python else chat.tokenizer._tokenizer  # mlx-lm's wrapper turns thinking on.
+    expected = renderer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    assert chat.encode(messages).tokens == chat.tokenizer.encode(expected, add_special_tokens=False)
 
 
 def test_the_templates_own_tool_support_comes_first(template):

@@ -16,7 +16,8 @@ from support.oracles import PROMPT, plain, sequence_of
 
 import mlxspec
 from mlxspec._backends.base import Backend
-from mlxspec._chat.stops import StopStrings
+from mlxspec._chat.parser import OutputParser
+from mlxspec._chat.transcript import Transcript
 from mlxspec._control.calibration import Calibration
 from mlxspec._control.controller import Controller
 from mlxspec._control.costs import Costs, Setup, Work
@@ -25,6 +26,7 @@ from mlxspec._decode import drafter_set
 from mlxspec._decode.draft import Budget, Drafter, DrafterSpec
 from mlxspec._decode.loop import Decoder
 from mlxspec._decode.policy import Policy
+from mlxspec._decode.prompt import Prompt
 from mlxspec._decode.reply import Reply
 from mlxspec._decode.request import Request
 from mlxspec._decode.sampling import Sampler
@@ -96,8 +98,8 @@ class Machine:
         for _ in range(clients):
             sequence = Sequence(self, methods)
             sequence.tokens += self.text[:1]
-            reply = Reply(SimpleNamespace(add=str, flush=str), StopStrings(), set(), self.length)
-            requests.append(Request(self.text[:1], Options(), reply))
+            reply = Reply(SimpleNamespace(add=str, flush=str), Transcript(OutputParser(None)), set(), self.length)
+            requests.append(Request(Prompt(self.text[:1]), Options(), reply))
             requests[-1].begin_prefill(sequence)
             requests[-1].begin_decoding()
         decoder = Decoder(policy)

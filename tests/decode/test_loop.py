@@ -111,7 +111,10 @@ def test_an_exception_inside_a_round_leaves_no_damaged_cache(perfect, truth, mon
 @pytest.mark.matrix
 def test_penalties_equal_mlx_lms_at_every_row(checkpoint, backend, penalty, prompt):
     folder = checkpoint("llama")
-    expected, _ = plain(folder, prompt, logits_processors=make_logits_processors(**penalty))
+    (process,) = make_logits_processors(**penalty, presence_context_size=99, frequency_context_size=99)
+    # mlx-lm gives a processor the prompt too, where presence and frequency count the reply alone.
+    first = 0 if "repetition_penalty" in penalty else len(prompt)
+    expected, _ = plain(folder, prompt, logits_processors=[lambda tokens, logits: process(tokens[first:], logits)])
     assert expected != plain(folder, prompt)[0]
     engine = mlxspec.load(folder, draft_model=folder, backend=backend, max_tokens=len(expected), **penalty)
     result = engine.generate(prompt, num_draft_tokens=5)
@@ -235,8 +238,9 @@ def test_a_chat_keeps_its_cache_when_the_template_rewrites_the_last_reply(
         messages.append({"role": "assistant", "content": "Without its reasoning."})
 
 
-def test_a_stream_that_changes_thread_is_refused(checkpoint):
-    stream = mlxspec.load(checkpoint("qwen3_5")).stream(PROMPT)
-    next(stream)
-    with ThreadPoolExecutor(1) as pool, pytest.raises(mlxspec.MlxspecError, match="thread that began it"):
-        pool.submit(next, stream).result()
+def test_a_stream_may_change_thread(checkpoint):
+    stream = mlxspec.load(checkpoint("qwen3_5")).stream(PROMPT, max_tokens=12)
+    first = next(stream)
+    with ThreadPoolExecutor(1) as pool:
+        *rest, _ = pool.submit(list, stream).result()
+    assert [chunk.token for chunk in (first, *rest)] == plain(checkpoint("qwen3_5"), count=12)[0]

@@ -204,7 +204,7 @@ def test_whole_reply_penalties_count_the_reply_and_a_window_counts_repetition(se
     text = np.random.default_rng(seed).integers(6, size=200).tolist()
     options = Options(repetition_penalty=2.0, presence_penalty=0.5, frequency_penalty=0.25)
     history = text[: prompt_length + seed % 3]  # A preempted request starts again with some of its reply.
-    sampler = Sampler(options, 6, history, whole_reply_penalties=True, prompt_length=prompt_length)
+    sampler = Sampler(options, 6, history, prompt_length=prompt_length)
     for accepted in rounds:
         start = len(history) - 1
         scores = sampler.scores(mx.ones((10, 6)), mx.array(text[start : start + 10]), start).logits
@@ -230,7 +230,7 @@ class WatchedList(list):
 def test_a_round_with_whole_reply_penalties_does_no_more_work_after_20000_tokens():
     history = WatchedList([0] * 30)
     options = Options(repetition_penalty=1.1, frequency_penalty=0.1)
-    sampler = Sampler(options, 64, history, whole_reply_penalties=True)
+    sampler = Sampler(options, 64, history)
 
     def work_of_a_round(new_tokens):
         history.extend([1, 2, 3, 4] * (new_tokens // 4))

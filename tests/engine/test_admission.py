@@ -75,7 +75,7 @@ def test_growing_replies_take_turns_and_keep_their_text(checkpoint, monkeypatch,
     batch.finish(*requests, each_step=lambda: lowest.append(batch.memory.free))
     assert "Memory is full" in notices.text and min(lowest) >= 0
     assert [request.reply.tokens for request in requests] == [
-        generate(core, request.prompt, **options).tokens for request in requests
+        generate(core, request.prompt.tokens, **options).tokens for request in requests
     ]
 
 

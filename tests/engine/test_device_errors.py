@@ -162,7 +162,7 @@ def test_every_request_of_a_batch_outlives_a_time_out(checkpoint, core, pending)
     pending.append(RuntimeError(TIMEOUTS[0]))
     run(scheduler)
     for request in requests:
-        assert request.is_retried and request.reply.tokens == plain(checkpoint("llama"), request.prompt, 6)[0]
+        assert request.is_retried and request.reply.tokens == plain(checkpoint("llama"), request.prompt.tokens, 6)[0]
 
 
 def time_out(*_):

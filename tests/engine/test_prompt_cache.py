@@ -33,7 +33,7 @@ def text(seed, length):
 
 def cold(core, request):
     limit = request.options.max_tokens
-    return generate(core, request.prompt, max_tokens=limit, logit_bias={END: -100}, method="none").tokens
+    return generate(core, request.prompt.tokens, max_tokens=limit, logit_bias={END: -100}, method="none").tokens
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_random_traffic_with_evictions_and_restarts_gives_cold_replies(
             batch.finish(*requests)
             for request in requests:
                 assert request.reply.tokens == cold(core, request)
-                texts.append(request.prompt + request.reply.tokens)
+                texts.append(request.prompt.tokens + request.reply.tokens)
                 reused += request.cached_tokens > 0
         batch.cache.close()
         assert batch.cache.nbytes <= cache.get("nbytes", np.inf) or batch.cache.busy

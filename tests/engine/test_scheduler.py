@@ -9,15 +9,15 @@ from support.oracles import PROMPT, Scripted, chi_squared_fits, plain, script, s
 from support.tiny import agent
 
 import mlxspec
-from mlxspec._chat.events import Reasoning, Text
+from mlxspec._chat.events import End, Reasoning, Text
 from mlxspec._decode.draft import Draft
 from mlxspec._decode.reply import Reply
 from mlxspec._engine.batching import CacheSettings
 from mlxspec._model.model import FINAL, Block
 from mlxspec._model.tree import Tree
-from mlxspec._serve.chat_request import ChatRequest, End, Refusal
+from mlxspec._serve.chat_request import ChatRequest, Refusal
 from mlxspec._serve.models import ServedModel
-from mlxspec._serve.processor import RequestProcessor
+from mlxspec._serve.served_reply import open_reply
 from mlxspec._serve.worker import ServerLimits, Worker
 
 PAIRS = [("llama", "llama_tied"), ("llama_sliding", "llama_sliding"), ("qwen3_5", None), ("gemma4", "gemma4_assistant")]
@@ -32,10 +32,11 @@ class Harness:
         self.model = ServedModel("tiny", lambda: engine._core)
         self.worker = Worker([self.model], ServerLimits(**limits))
         self.scheduler = self.model.loaded.scheduler
-        self.processor = RequestProcessor(engine._core)
 
     def send(self, prompt, max_tokens=16, options=None, **fields):
-        answer = self.processor.open(ChatRequest(prompt, {"max_tokens": max_tokens, **(options or {}), **fields}), 0)
+        answer = open_reply(
+            self.engine._core, ChatRequest(prompt, {"max_tokens": max_tokens, **(options or {}), **fields})
+        )
         answer.events = []
         answer.deliver, answer.tokens = answer.events.append, answer.request.reply.tokens
         self.worker.acquire(self.model)
@@ -172,7 +173,7 @@ def test_a_long_prompt_stalls_no_stream_and_a_hang_up_frees_its_place_in_a_round
 def test_a_failure_ends_only_the_requests_that_it_touches(checkpoint):
     harness = Harness(mlxspec.load(checkpoint("llama")))
     good, bad = harness.send(PROMPT), harness.send(PROMPT[:5])
-    bad.add = lambda chunks: 1 / 0
+    bad.stream.transcript._parser.add = lambda text: 1 / 0
     harness.finish(good, bad)
     assert good.tokens == plain(checkpoint("llama"), count=16)[0] and bad.events[-1].status == 500
 
@@ -225,7 +226,7 @@ def test_a_grammar_starts_inside_a_block(agent_folder, monkeypatch, key):
     monkeypatch.setattr(Scripted, "propose", lambda self, *_: Draft.after(self.tokens, draft_tokens))
     rounds = []
     add_round = Reply.add_round
-    monkeypatch.setattr(Reply, "add_round", lambda reply, tokens: rounds.append(tokens) or add_round(reply, tokens))
+    monkeypatch.setattr(Reply, "add_round", lambda *given: rounds.append(given[1]) or add_round(*given))
     answer = Harness(script(engine, [])).ask([user("hi")], 40, json_schema=SCHEMA, logit_bias=bias)
     assert answer.tokens == expected.tokens and said(answer, Reasoning) == "I should look."
     assert list(json.loads(said(answer))) == ["ok"]

@@ -18,11 +18,13 @@ import pytest
 from support.oracles import PROMPT, plain
 from support.servers import serving, two_free_ports
 
+from mlxspec._chat.events import End
 from mlxspec._engine.conversation import generate
 from mlxspec._engine.load import load_core
 from mlxspec._errors import MlxspecError
-from mlxspec._serve.chat_request import ChatRequest, End, Refusal
+from mlxspec._serve.chat_request import ChatRequest, Refusal
 from mlxspec._serve.models import ServedModel
+from mlxspec._serve.served_reply import open_reply
 from mlxspec._serve.worker import ServerLimits, Worker
 
 NAMES = ["llama", "deepseek_v3"]
@@ -46,7 +48,7 @@ class Clients:
         self.worker.step()
 
     def _submit(self, model, future, max_tokens):
-        stream = future.result().processor.open(ChatRequest(PROMPT, {"max_tokens": max_tokens}), 0)
+        stream = open_reply(future.result().core, ChatRequest(PROMPT, {"max_tokens": max_tokens}))
         tokens = stream.request.reply.tokens
         stream.deliver = lambda event: isinstance(event, End | Exception) and self.ends.append((model.name, tokens))
         self.worker.submit(stream, model)

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from mlxspec._chat.events import CallDelta, CallDropped, CallEnd, CallStart, Reasoning, Text
+from mlxspec._chat.events import CallDelta, CallDropped, CallEnd, CallStart, End, Reasoning, Text
 from mlxspec._serve import streaming
 from mlxspec._serve.anthropic import MessagesBody, MessagesWriter
-from mlxspec._serve.chat_request import End, Refusal
+from mlxspec._serve.chat_request import Refusal
 from mlxspec._serve.openai_chat import ChatBody, ChatWriter, CompletionBody
 from mlxspec._serve.openai_responses import ResponsesBody
 from mlxspec._serve.responses_writer import ResponsesWriter

@@ -10,11 +10,11 @@ from support.dialects import Parsed, model
 from support.oracles import script
 
 import mlxspec
+from mlxspec._chat.events import End
 from mlxspec._cli.serve import _mention_sampling
-from mlxspec._serve.chat_request import End
 from mlxspec._serve.models import ServedModel
 from mlxspec._serve.openai_chat import ChatBody, CompletionBody
-from mlxspec._serve.processor import RequestProcessor
+from mlxspec._serve.served_reply import open_reply
 from mlxspec._serve.worker import ServerLimits, Worker
 
 CALL = "\n<function=run>\n<parameter=text>\nls\n</parameter>\n</function>\n"
@@ -58,7 +58,7 @@ def engine(folder):
 
 def opened(engine, kind=ChatBody, **fields):
     body = fields if kind is CompletionBody else {"messages": QUESTION} | fields
-    return RequestProcessor(engine._core).open(kind.parse(json.dumps(body).encode())[1], 0)
+    return open_reply(engine._core, kind.parse(json.dumps(body).encode())[1])
 
 
 def served(engine, **fields):
@@ -75,7 +75,7 @@ def served(engine, **fields):
 
 
 def prompt_of(engine, **fields):
-    return engine._core.tokenizer.decode(opened(engine, **fields).request.prompt)
+    return engine._core.tokenizer.decode(opened(engine, **fields).request.prompt.tokens)
 
 
 @pytest.mark.parametrize("budget", [1, 4, 5, 7])
@@ -133,7 +133,7 @@ def test_the_more_exact_switch_for_thinking_wins(folder, engine):
 
 
 def test_a_raw_prompt_keeps_its_control_tokens(engine):
-    assert opened(engine, CompletionBody, prompt="<|im_end|>").request.prompt == model("qwen3_8").ends
+    assert opened(engine, CompletionBody, prompt="<|im_end|>").request.prompt.tokens == model("qwen3_8").ends
 
 
 def test_thinking_that_cannot_apply_is_named(engine, notices):

@@ -1,6 +1,7 @@
 """A scheduler that a test steps by hand, on token ids."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -24,7 +25,7 @@ class Batch:
 
     def send(self, prompt, max_tokens=3, checkpoints=(), **options):
         options = self.core.defaults.updated({"max_tokens": max_tokens, "logit_bias": {END: -100}} | options)
-        request = self.core.request(self.core.encode(prompt, options), options, checkpoints=checkpoints)
+        request = self.core.request(replace(self.core.encode(prompt, options), checkpoints=checkpoints), options)
         self.scheduler.add(request)
         return request
 

@@ -81,7 +81,7 @@ class Leader(_Rank):
 
     def _take(self, request: Request) -> Sequence:
         number = self._numbers[request] = next(self._counter)
-        checkpoints = request.checkpoints
+        checkpoints = request.prompt.checkpoints
         self._announce(WorkKind.START, number, request.reply.room, len(checkpoints), *checkpoints, *request.context)
         return super()._take(request)
 
@@ -128,7 +128,7 @@ class Follower(_Rank):
 
     def _start(self, room: int, count: int, *values: int) -> Request:
         options = self.core.defaults.updated({"max_tokens": room})
-        request = self.core.request(EncodedPrompt(list(values[count:])), options, checkpoints=values[:count])
+        request = self.core.request(EncodedPrompt(list(values[count:]), checkpoints=values[:count]), options)
         self.running.append(request)
         self.admission.claim(request, always=True)
         request.begin_prefill(self._take(request))

@@ -22,7 +22,7 @@ class LastSequence(PromptCache):
         return sequence
 
     def checkpoints(self, request: Request) -> set[int]:
-        return set(request.checkpoints) if request.sequence.needs_checkpoints else set()
+        return set(request.prompt.checkpoints) if request.sequence.needs_checkpoints else set()
 
     def after_chunk(self, request: Request) -> None:
         if request.sequence.cache.length in self.checkpoints(request):

@@ -100,8 +100,9 @@ class PrefixCache(PromptCache):
             sequence.restore(prompt, snapshot)
         else:
             sequence.resume(prompt)
-        checkpoints = {snapshot.length, *request.checkpoints, *_intervals(len(prompt)), *self._divergence(prompt)}
-        self._visits[request] = _Visit(checkpoints, max(request.checkpoints, default=len(prompt) - 1))
+        expected = request.prompt.checkpoints
+        checkpoints = {snapshot.length, *expected, *_intervals(len(prompt)), *self._divergence(prompt)}
+        self._visits[request] = _Visit(checkpoints, max(expected, default=len(prompt) - 1))
         return sequence
 
     def _divergence(self, prompt: list[int]) -> list[int]:

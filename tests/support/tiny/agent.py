@@ -19,7 +19,7 @@ TEMPLATE = (
     "{% for call in message.tool_calls %}{% set tool_call = call.function %}"
     "<tool_call>{{ tool_call.name }} {{ tool_call.arguments.city }}</tool_call>{% endfor %}{{ '<|im_end|>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}"
-    "{% if messages[-1].role == 'tool' or not enable_thinking %}<|answer|>{% else %}<think>{% endif %}{% endif %}"
+    "{% if messages[-1].role == 'tool' or enable_thinking is false %}<|answer|>{% else %}<think>{% endif %}{% endif %}"
 )
 WORDS = list(dict.fromkeys(word for script in SCRIPTS for word in script if word != "<|im_end|>"))
 IDS = {"<|im_end|>": 255} | {word: 256 + index for index, word in enumerate(WORDS)}

@@ -1,0 +1,96 @@
+"""From a client's request to the engine's reply, within the limits that a server sets. It does no MLX work."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from .._chat.events import Event
+from .._decode.request import Request
+from .._engine.core import EngineCore
+from .._engine.stream import ReplyStream
+from .._errors import ContextLengthError, MlxspecError
+from .._options import Options
+from .chat_request import ChatRequest, Json, Refusal
+
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 256
+MAX_TOOLS = 512
+CHARACTERS_A_TOKEN = 64  # A prompt with more than this for each token of the context is refused unread.
+# A request may set a template's variables, but not the template, nor anything else that renders it.
+RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages", "conversations"}
+
+
+@dataclass(eq=False)
+class ServedReply:
+    """The worker's thread calls `forward`. Any thread may set `cancelled`."""
+
+    stream: ReplyStream
+    deliver: Callable[[Event | MlxspecError], object] = lambda event: None
+    cancelled: bool = False
+
+    @property
+    def request(self) -> Request:
+        return self.stream.request
+
+    def forward(self) -> None:
+        """Deliver the events that have come since the last call, or raise what ended the reply."""
+        for chunk in self.stream.take():
+            for event in chunk.events:
+                self.deliver(event)
+
+
+def open_reply(core: EngineCore, ask: ChatRequest) -> ServedReply:
+    return ServedReply(core.open(ask.prompt, _options(core, ask), ask.toolset))
+
+
+def count_tokens(core: EngineCore, ask: ChatRequest) -> int:
+    """Counts even a prompt that does not fit, since that is how a client finds out."""
+    options = _options(core, ask)
+    try:
+        return len(core.encode(ask.prompt, options, ask.toolset))
+    except ContextLengthError as error:
+        assert error.tokens is not None
+        return error.tokens
+
+
+def spelling(core: EngineCore, token: int) -> Json:
+    data = core.prompts.spelling.token_bytes(token) if token < core.known_ids else b""
+    return {"token": data.decode(errors="replace"), "bytes": list(data)}
+
+
+def _options(core: EngineCore, ask: ChatRequest) -> Options:
+    limit = core.context_length
+    if ask.characters > CHARACTERS_A_TOKEN * limit:
+        raise ContextLengthError(
+            f"The prompt is too long: this model's context holds {limit} tokens. Shorten it.", limit
+        )
+    if reserved := ask.template.keys() & RESERVED:
+        message = f"chat_template_kwargs cannot set {min(reserved)!r}. Leave it out."
+        raise Refusal(400, message, "chat_template_kwargs")
+    if len(ask.tools) > MAX_TOOLS:
+        raise Refusal(400, f"A request may have {MAX_TOOLS} tools. Send fewer.", "tools")
+    is_chat = bool(ask.prompt) and isinstance(ask.prompt[0], dict)
+    changes = {key: value for key, value in ask.options.items() if value is not None}
+    changes |= {"chat_template_config": _template_settings(core, ask), "ignore_chat_template": not is_chat}
+    options = core.defaults.updated(changes)
+    if len(options.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in options.stop):
+        message = f"A request may have {MAX_STOPS} stop strings of {MAX_STOP_LENGTH} characters. Use less."
+        raise Refusal(400, message, ask.option_fields.get("stop", "stop"))
+    return options
+
+
+def _template_settings(core: EngineCore, ask: ChatRequest) -> Json:
+    """The request's fields win over the server's settings, and its `chat_template_kwargs` over both."""
+    settings = dict(core.defaults.chat_template_config or {})
+    thinking = ask.options.get("thinking")
+    if thinking is None:
+        thinking = core.defaults.thinking
+    else:
+        settings.pop("enable_thinking", None)
+    if ask.reasoning_effort and thinking is not False:
+        settings |= core.prompts.template.effort_settings(ask.reasoning_effort)
+    if ask.continues:
+        settings |= {"add_generation_prompt": False, "continue_final_message": True}
+    return settings | ask.template
