@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from .._model.tree import Tree
 from .constraint import forced_tokens
-from .draft import Continuation, Draft, Drafter
+from .draft import Continuation, Draft, Drafter, Source
 from .request import Request
 
 # Given a chain's draft tokens and the drafter's confidences, if they were read, it returns what to add to them.
@@ -32,7 +32,7 @@ def complete(request: Request, draft: Draft, depth: int, extend: Extension | Non
         return draft
     tokens = read_draft_tokens(draft)
     if draft.tree:
-        return _legal_tree(request, tokens, draft.tree, depth)
+        return _legal_tree(request, tokens, draft.tree, draft.sources, depth)
 
     proposed = len(tokens) - sum(len(found.tokens) for found in draft.found)
     parts = list(draft.found)
@@ -82,7 +82,7 @@ def _legal_length(request: Request, tokens: list[int]) -> int:
     return next((count for count in range(len(tokens)) if not _is_legal(request, tokens[: count + 1])), len(tokens))
 
 
-def _legal_tree(request: Request, tokens: list[int], tree: Tree, depth: int) -> Draft:
+def _legal_tree(request: Request, tokens: list[int], tree: Tree, sources: Sequence[Source], depth: int) -> Draft:
     """Prune the illegal branches. If what is left stops short of the forced text, that text is the draft."""
     paths: dict[int, list[int]] = {0: []}  # These are the draft tokens that lead to each row that is kept.
     for row, token in enumerate(tokens, 1):
@@ -96,4 +96,5 @@ def _legal_tree(request: Request, tokens: list[int], tree: Tree, depth: int) -> 
     parents = [-1, *(rows.index(tree.parents[row]) for row in rows[1:])]
     is_chain = parents == list(range(-1, len(rows) - 1))
     pruned = Draft.after(request.sequence.tokens, [tokens[row - 1] for row in rows[1:]])
-    return pruned if is_chain else replace(pruned, tree=Tree(parents))
+    kept_sources = [sources[row - 1] for row in rows[1:]] if sources else ()
+    return replace(pruned, tree=None if is_chain else Tree(parents), sources=kept_sources)

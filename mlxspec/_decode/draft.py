@@ -59,6 +59,7 @@ class Draft:
     scores: Candidates | None = None  # What a chain's first tokens were sampled from. Any others are certain.
     tree: Tree | None = None  # A chain has none.
     found: Sequence[Continuation] = ()  # These make up the end of a chain, or all of it.
+    sources: Sequence[Source] = ()  # In a tree that lookup made, where each draft token was found.
     confidences: Sequence[float] = ()  # What the stop rule was shown, with a last token that it dropped.
 
     @classmethod

@@ -49,6 +49,7 @@ class Round:
     tree: Tree | None
     confidences: Sequence[float]
     found: Sequence[Continuation]
+    sources: Sequence[Source]
     sampled: mx.array  # The target's token after each row. A pass that is queued ahead starts from it.
     outcome: mx.array  # What the host reads: the draft tokens, and then the sampled tokens or NOT_FINITE.
     hidden: dict[int, mx.array]
@@ -101,6 +102,7 @@ def sample(request: Request, plan: Plan, draft: Draft, output: Output) -> Round:
         draft.tree,
         draft.confidences,
         draft.found,
+        draft.sources,
         sampled,
         outcome=mx.concatenate([draft.tokens[1:], mx.where(is_finite, sampled, NOT_FINITE)]),
         hidden=output.hidden,
@@ -134,11 +136,12 @@ def _not_finite_error(request: Request) -> MlxspecError:
 
 def _origins(verified: Round, path: list[int]) -> list[TokenOrigin]:
     """Where each of a round's tokens came from. The host already has all that this needs."""
-    by_row = [TokenOrigin.DRAFTER] * (1 + verified.num_proposed)
+    proposed = [LOOKED_UP_IN[source] for source in verified.sources[: verified.num_proposed]]
+    origins = proposed or [TokenOrigin.DRAFTER] * verified.num_proposed
     for found in verified.found:
-        by_row += [TokenOrigin.GRAMMAR] * found.forced
-        by_row += [LOOKED_UP_IN[found.source]] * (len(found.tokens) - found.forced)
-    return [*(by_row[row] for row in path[1:]), TokenOrigin.TARGET]
+        origins += [TokenOrigin.GRAMMAR] * found.forced
+        origins += [LOOKED_UP_IN[found.source]] * (len(found.tokens) - found.forced)
+    return [*(origins[row - 1] for row in path[1:]), TokenOrigin.TARGET]
 
 
 def _keep(verified: Round, tokens: list[int], path: list[int], origins: list[TokenOrigin]) -> None:

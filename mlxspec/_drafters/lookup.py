@@ -9,6 +9,7 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -225,15 +226,18 @@ class Lookup(Drafter):
         order = itertools.count()
         frontier = [(-root.chance, next(order), root, 0, matches)]
         nodes: list[Node] = []
+        sources = []
         while frontier and len(nodes) <= budget.nodes:
             _, _, node, level, matches = heapq.heappop(frontier)
             nodes.append(node)
+            if node is not root:
+                sources.append(max(matches, key=lambda match: match.votes).source)
             groups = _by_token(matches, level) if level < depth else []
             for group in groups:
                 child = Node(group[0].tokens[level], node, node.chance * _votes(group) / sum(map(_votes, groups)))
                 if child.chance >= LEAST_CHANCE:
                     heapq.heappush(frontier, (-child.chance, next(order), child, level + 1, group))
-        return as_draft(root, nodes[1:])
+        return replace(as_draft(root, nodes[1:]), sources=sources)
 
 
 def _by_token(matches: list[Match], level: int) -> list[list[Match]]:

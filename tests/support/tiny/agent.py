@@ -25,15 +25,17 @@ WORDS = list(dict.fromkeys(word for script in SCRIPTS for word in script if word
 IDS = {"<|im_end|>": 255} | {word: 256 + index for index, word in enumerate(WORDS)}
 
 
-def write_agent(folder):
+def write_agent(folder, attention=0):
+    """With some `attention`, the rest of the context sways its choices too."""
+
     def edit(tensors):
         table = tensors["model.embed_tokens.weight"]
         for script in SCRIPTS:
             for word, following in pairwise(script):
                 row = table[IDS[word]]
                 tensors["lm_head.weight"][IDS[following]] += 4 * row / np.linalg.norm(row)
-        silent = {name: 0 * x for name, x in tensors.items() if name.endswith(("o_proj.weight", "down_proj.weight"))}
-        return tensors | silent
+        mixing = ("o_proj.weight", "down_proj.weight")
+        return tensors | {name: attention * x for name, x in tensors.items() if name.endswith(mixing)}
 
     write("llama", folder, vocab_size=320, edit=edit)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
