@@ -31,11 +31,11 @@ def context_length(config: Config) -> int:
     lengths = [int(length) for length in stated if 0 < length < NO_LIMIT]
     if not lengths:
         return sys.maxsize
-    # Publishers tell users to add YaRN or dynamic NTK scaling to the config without raising the stated length.
+    # Publishers tell users to add a scaling to the config without raising the stated length. Gemma 3 has raised it.
     rope = text.get("rope_scaling") or text.get("rope_parameters")
-    if isinstance(rope, dict):
+    if isinstance(rope, dict) and not str(text.get("model_type")).startswith("gemma3"):
         rope = rope.get("full_attention") or rope  # Some configs have settings for each type of layer.
-        if rope.get("rope_type", rope.get("type")) in ("yarn", "dynamic"):
+        if rope.get("rope_type", rope.get("type")) in ("yarn", "dynamic", "linear"):
             trained = rope.get("original_max_position_embeddings") or lengths[0]
             lengths.append(int((rope.get("factor") or 1) * trained))
     return max(lengths)
