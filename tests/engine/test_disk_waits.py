@@ -62,3 +62,12 @@ def test_an_adapter_is_read_first(checkpoint, tmp_path, waits):
 def test_a_tensor_that_mlx_lm_rearranges_waits_for_no_other(checkpoint, waits):
     reply(checkpoint("qwen3_5"), method="none")
     assert waits and all(operations.count("Load") == 1 for operations in waits)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe"])
+def test_convert_reads_each_tensor_before_it_casts_or_quantizes(checkpoint, cli, tmp_path, waits, name):
+    """What rearranges a published layout may go with the read, since that runs on the CPU."""
+    source = checkpoint(name, dtype="bfloat16")
+    assert cli("convert", "--hf-path", source, "--mlx-path", tmp_path / "out", "-q", "--dtype", "float16").status == 0
+    assert not any("Quantize" in operations for operations in waits)
+    assert name != "llama" or waits == []
