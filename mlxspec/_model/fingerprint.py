@@ -1,16 +1,16 @@
 """Digests that tell one network from another."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+import xxhash
 
 SETTINGS = (bool, int, float, str)
-BLOCK = 1024  # This many words share one checksum.
-INTEGERS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint32}  # They are listed by a number's size.
 
 
 def digest(*facts: Any) -> str:
@@ -35,21 +35,10 @@ def _arrays(network: nn.Module) -> list[mx.array]:
     return [x for module in network.modules() for x in module.values() if isinstance(x, mx.array) and x.size]
 
 
-def _checksums(array: mx.array) -> mx.array:
-    """The wrapping sum of each block of an array's bits. The device computes it as fast as it can read memory."""
-    words = array.reshape(-1)
-    whole_words = array.nbytes % 4 == 0
-    words = words.view(mx.uint32 if whole_words else INTEGERS[array.itemsize])
-    blocks = words.size // BLOCK
-    sums = words[: blocks * BLOCK].reshape(blocks, BLOCK).sum(axis=1)
-    return mx.concatenate([sums.astype(mx.uint32), words[blocks * BLOCK :].astype(mx.uint32)])
-
-
 def all_weights(network: nn.Module) -> str:
-    """Covers every bit of every weight. It guards against mix-ups, not against someone who sets out to forge it."""
-    checksums = [_checksums(array) for array in _arrays(network)]
-    mx.eval(checksums)
-    total = hashlib.sha256()
-    for checksum in checksums:
-        total.update(np.asarray(checksum).data)
-    return total.hexdigest()
+    """Covers every bit of every weight, as fast as memory can be read. It guards against mix-ups, not forgery."""
+    arrays = [array.reshape(-1).view(mx.uint8) for array in _arrays(network)]
+    mx.eval(arrays)
+    in_place = [np.ascontiguousarray(array).data for array in arrays]  # Only a strided view is copied.
+    with ThreadPoolExecutor() as pool:
+        return digest(*pool.map(xxhash.xxh3_128_digest, in_place))

@@ -39,10 +39,12 @@ class Model(WiredNetwork):
         self._has_experts = parts.has_experts(network)
         # Where activations are float32, a 16-bit model's cache stays 16 bits wide, and so half as slow to read.
         float16_kv = backend.computes_in_float32 and parts.is_16_bit(network)
-        rounded = parts.is_16_bit(network) or (backend.computes_in_float32 and parts.is_quantized(network))
+        # It computes with fewer bits than float32 has. After `load`, the weights may no longer show that.
+        self.rounded = parts.is_16_bit(network) or (backend.computes_in_float32 and parts.is_quantized(network))
         backend.load(network)
+        self._weights_digest = fingerprint.all_weights(network)
 
-        verdict = verdict or self._probed(network, backend, float16_kv, rounded)
+        verdict = verdict or self._probed(network, backend, float16_kv)
         for path in verdict.turned_off:
             log.warning(
                 f"Turned off {path}, which would not match this mlx-lm's code for the model. The text is the same, "
@@ -59,14 +61,14 @@ class Model(WiredNetwork):
         self.dtype = logits.dtype
         self._prefill_shape = prefill_shape(self._settings, cache, self.dtype.size, self._has_experts)
 
-    def _probed(self, network: nn.Module, backend: Backend, float16_kv: bool, rounded: bool) -> Verdict:
-        path = verdicts.path_for(network, self._structure, self.signature, self.config, backend.name)
+    def _probed(self, network: nn.Module, backend: Backend, float16_kv: bool) -> Verdict:
+        path = verdicts.path_for(network, self._structure, self._weights_digest, self.config, backend.name)
         # The shards of a model must run the same passes, and their machines may not have stored the same verdicts.
         if not self.sharded and (stored := verdicts.read(path)):
             return stored
         if self.weight_bytes > SLOW_PROBE_BYTES and not self.sharded:
             log.info("Checking this model's fast paths against mlx-lm. This happens once.")
-        probe = Probe(network, partial(WiredNetwork, network, backend, float16_kv), rounded)
+        probe = Probe(network, partial(WiredNetwork, network, backend, float16_kv), self.rounded)
         verdict = probe.run()
         if probe.may_be_stored and not self.sharded:
             verdicts.write(path, verdict)
@@ -138,14 +140,10 @@ class Model(WiredNetwork):
         return self._sizes[quantization]
 
     def fingerprint(self, quantization: KVQuantization | None = None) -> str:
-        """A key for stored cache contents. The first call reads every weight once, on the device."""
+        """A key for stored cache contents."""
         setting = (quantization.bits, quantization.group_size, quantization.start) if quantization else None
         network = (self._structure, self._weights_digest, self.config)
         return fingerprint.digest(network, self.backend.name, self._float16_kv, setting, fingerprint.versions())
-
-    @cached_property
-    def _weights_digest(self) -> str:
-        return fingerprint.all_weights(self.network)
 
     @cached_property
     def trunk(self) -> nn.Module:

@@ -69,6 +69,19 @@ def _error(compared: Compared) -> float:
     return worst
 
 
+def nudged(network: nn.Module, share: float, seed: int) -> nn.Module:
+    """Returns a view whose first layer's input is off by up to this share, so that its roundings fall differently."""
+    random = np.random.default_rng(seed)
+
+    def nudge(inner: Any, x: mx.array, *args: Any, **kwargs: Any) -> Any:
+        factors = mx.array(1 + share * random.uniform(-1, 1, x.shape))
+        return inner((x * factors).astype(x.dtype), *args, **kwargs)
+
+    copy = view(network)
+    wrap(copy.layers[0], nudge)
+    return copy
+
+
 class _Draw:
     """A prompt, three tokens that follow it and some wrong tokens, with the reference's logits."""
 
@@ -92,15 +105,7 @@ class _Draw:
     @cached_property
     def noise(self) -> float:
         """How far the reference's logits move when all its roundings fall differently."""
-        random = np.random.default_rng(self._seed)
-
-        def nudged(inner: Any, x: mx.array, *args: Any, **kwargs: Any) -> Any:
-            factors = mx.array(1 + NUDGE * random.uniform(-1, 1, x.shape))
-            return inner((x * factors).astype(x.dtype), *args, **kwargs)
-
-        network = view(self._reference)
-        wrap(network.layers[0], nudged)
-        return _error([(self._logits(network, self._singly), self.expected)])
+        return _error([(self._logits(nudged(self._reference, NUDGE, self._seed), self._singly), self.expected)])
 
 
 class _Misplaced:

@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import json
 import os
 import plistlib
 import shutil
@@ -23,6 +24,7 @@ from mlxspec._engine.conversation import generate
 from mlxspec._engine.load import load_core
 from mlxspec._engine.prompt_cache import backups, block_file, disk, prefix, tree
 from mlxspec._engine.prompt_cache.folder import CacheFolder
+from mlxspec._model import fingerprint
 
 TOKEN_BYTES = 2 * 2 * 64 * 4  # The tiny Llama has two layers of keys and values, each of 64 floats.
 
@@ -222,6 +224,32 @@ def test_entries_are_keyed_by_weights_drafter_cache_type_and_back_end(load, chec
     others = [load_core(tuned, backend="stock"), load("llama", "llama_tied"), load("llama", kv_bits=4)]
     cores = [load("llama"), *others, load("llama", backend="auto"), load("llama")]
     assert [filled(core, folder, [text(0, 20)]) for core in cores] == [[0]] * 5 + [[19]]
+
+
+def test_a_rescaled_adapter_does_not_get_the_other_adapters_entries(checkpoint, folder, tmp_path):
+    def adapted(strength):
+        random = np.random.default_rng(0)
+        parts = {"a": random.normal(size=(64, 16)), "b": strength * random.normal(size=(16, 128))}
+        weights = {f"model.layers.1.self_attn.q_proj.lora_{part}": mx.array(x) for part, x in parts.items()}
+        mx.save_safetensors(str(tmp_path / "adapters.safetensors"), weights)
+        settings = {"rank": 16, "scale": 0.1, "dropout": 0.0, "keys": ["self_attn.q_proj"]}
+        (tmp_path / "adapter_config.json").write_text(json.dumps({"num_layers": 1, "lora_parameters": settings}))
+        return load_core(checkpoint("llama", num_hidden_layers=2), adapter_path=tmp_path, backend="stock")
+
+    assert [filled(adapted(strength), folder, [text(0, 20)]) for strength in (1, 0.5, -1, 1)] == [[0]] * 3 + [[19]]
+
+
+def test_entries_under_an_old_key_are_a_miss_and_are_evicted_first(load, folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(fingerprint, "all_weights", lambda network: "the sums that were once used")
+        filled(load("llama"), folder, [text(0, 20)])
+    old = folder.files()
+    core = load("llama")
+    assert filled(core, folder, [text(0, 20)]) == [0]
+    assert set(old) < set(folder.files())
+    folder.limit = int(2.5 * sum(file.nbytes for file in old))
+    assert filled(core, folder, [text(0, 20), text(1, 20)]) == [19, 0]
+    assert not any(file.path.exists() for file in old)
 
 
 DAMAGE = {

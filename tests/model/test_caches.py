@@ -18,6 +18,7 @@ from support.tiny import architectures
 import mlxspec
 from mlxspec._backends import choose
 from mlxspec._engine.conversation import Conversation
+from mlxspec._model import fingerprint
 from mlxspec._model.cache import KVQuantization
 from mlxspec._model.kv import PlainCache
 from mlxspec._model.model import Model
@@ -174,6 +175,20 @@ def test_the_fingerprint_changes_with_anything_that_changes_cached_values():
     others = [ready(network).fingerprint(), adapted(1.0), adapted(2.0), adapted(1.0, nudge=1e-3)]
     others += [model.fingerprint(KVQuantization(8, 32, start)) for start in (0, 9)]
     assert len({model.fingerprint(), *others}) == 7
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+def test_weights_that_are_rescaled_or_reordered_have_another_hash(dtype):
+    def hashed(weight):
+        layer = nn.Module()
+        layer.weight = weight
+        return fingerprint.all_weights(layer)
+
+    weight = mx.random.normal((64, 64)).astype(dtype)
+    changed = [weight * 0.5, weight * 2, -weight, weight.T, weight[::-1], mx.roll(weight, 2, axis=1)]
+    assert len({hashed(x) for x in [weight, *changed]}) == 7
+    strided = weight.flatten()[::2]
+    assert hashed(strided) == hashed(mx.array(strided.tolist(), dtype))
 
 
 def test_a_latent_attention_model_is_wholly_freed(backend):

@@ -220,3 +220,11 @@ def test_a_verdict_is_stored_and_a_damaged_one_is_a_miss(stored, monkeypatch):
 def test_a_cache_folder_that_cannot_be_written_is_no_error(stored):
     stored.write_text("This is a file, where a folder should be.")
     assert Model(view(architectures.build("llama", num_hidden_layers=1)), {}, Backend()).capabilities.trees
+
+
+def test_a_verdict_is_for_all_of_the_weights_and_not_for_a_sample(stored):
+    network = architectures.build("llama", num_hidden_layers=1)
+    for _ in range(2):
+        Model(view(network), {}, Backend())
+        network.layers[0].mlp.down_proj.weight *= 0.5
+    assert len(list(stored.iterdir())) == 2
