@@ -92,7 +92,7 @@ def verify_cost(engine: mlxspec.Engine) -> dict[str, float]:
 MEMORY_PROBE = """
 import json, re, sys, pathlib, mlxspec
 from mlxspec._engine.conversation import Conversation
-from mlxspec._engine.load import load_core
+from mlxspec._api import load_core
 talk = Conversation(load_core(sys.argv[1], draft_model=sys.argv[2]), max_tokens=32, num_draft_tokens=3)
 list(talk.stream(list(range(1000, 1000 + int(sys.argv[3])))))
 weights = talk.core.weight_bytes

@@ -16,6 +16,7 @@ import mlx.core as mx
 from compare import table
 
 from mlxspec import _machine
+from mlxspec._config import LoadConfig
 from mlxspec._engine.conversation import Conversation
 from mlxspec._engine.core import EngineCore
 from mlxspec._files import write_text
@@ -96,10 +97,11 @@ def main() -> None:
 
     settings = {"model": args.model, "draft_model": args.draft_model and str(args.draft_model), "seed": args.seed}
     settings |= {"max_tokens": args.max_tokens} | (SAMPLED if args.temp else {})
+    config = LoadConfig().updated(**settings)
     with tempfile.TemporaryDirectory() as scratch:
         others = [with_random_weights(args.draft_model, Path(scratch, "random"))] if args.useless else []
         # A variant starts with nothing learned.
-        core, *useless = (each.variant(each.methods) for each in bench.engines(settings, others).values())
+        core, *useless = (each.variant(each.methods) for each in bench.engines(config, others).values())
 
     prefills = Prefills()
     chosen = [arms.arm(core, setting, prepare=prefills) for setting in args.settings.split(",")]

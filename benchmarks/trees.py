@@ -9,10 +9,10 @@ import mlx.core as mx
 from compare import table
 
 from mlxspec import _machine
+from mlxspec._api import load_core
 from mlxspec._decode.draft import Budget
 from mlxspec._decode.loop import Decoder
 from mlxspec._decode.policy import Policy
-from mlxspec._engine.load import load_core
 from mlxspec._tools.bench import suite
 
 # A chain of as many rows takes more draft steps than a tree, so each tree is also timed without its drafting.

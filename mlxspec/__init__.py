@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import events
+    from ._api import load
     from ._chat.result import Chunk, Result, ToolCall
     from ._engine.engine import Engine
-    from ._engine.load import load
     from ._errors import MlxspecError
 
 __version__ = "0.1.0"
@@ -26,4 +26,4 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'mlxspec' has no attribute {name!r}")
     if name == "events":
         return _import_module(".events", __name__)
-    return getattr(_import_module(f".{_HOMES.get(name, '_engine.load')}", __name__), name)
+    return getattr(_import_module(f".{_HOMES.get(name, '_api')}", __name__), name)

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from support import ROOT
 
-NOT_YET_RENAMED = {"Candidate", "Footprint", "Reply", "Source"}
+NOT_YET_RENAMED = {"Reply"}
 
 
 def test_no_two_classes_share_a_name_even_if_one_is_private():

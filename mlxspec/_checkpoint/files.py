@@ -29,6 +29,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_config(folder: Path, name: str) -> dict[str, Any]:
+    if not (folder / "config.json").exists():
+        if any(folder.glob("*.gguf")) or "gguf" in Path(name).name.lower():
+            raise MlxspecError(f"{name} holds GGUF  {GGUF_REMEDY}")
+        raise MlxspecError(f"{name} has no config.json. Give the folder of a model, or finish its download.")
+    config = read_json(folder / "config.json")
+    if not isinstance(config.get("text_config") or {}, dict):
+        raise MlxspecError(f"In {folder / 'config.json'}, text_config is not an object. Restore the original file.")
+    return config
+
+
 def header(path: Path) -> SafetensorsFileMetadata:
     """Returns a safetensors file's header, after checking that the file is as long as the header says."""
     try:

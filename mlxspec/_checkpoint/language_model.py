@@ -1,6 +1,7 @@
 """Opens a language model through mlx-lm, without reading its weights yet."""
 
 import glob
+import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,9 +16,9 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .._errors import MlxspecError, OptionError, brief
 from .._model.config import Config, text_config
-from .._resolve import catalogue
 from .._views import view
 from . import files, layout
+from .files import read_config
 from .tokenizer import open_tokenizer
 
 NUMBERED_LAYER = re.compile(r"model\.layers\.(\d+)\.")
@@ -31,17 +32,6 @@ class LanguageModel:
     network: nn.Module  # This is a view, so changing it leaves the caller's model alone.
     tokenizer: Any
     ranks: Any = None  # This is the distributed group, if `network` is one shard.
-
-
-def read_config(folder: Path, name: str) -> Config:
-    if not (folder / "config.json").exists():
-        if any(folder.glob("*.gguf")) or "gguf" in Path(name).name.lower():
-            raise MlxspecError(f"{name} holds GGUF files. {files.GGUF_REMEDY}")
-        raise MlxspecError(f"{name} has no config.json. Give the folder of a model, or finish its download.")
-    config = files.read_json(folder / "config.json")
-    if not isinstance(config.get("text_config") or {}, dict):
-        raise MlxspecError(f"In {folder / 'config.json'}, text_config is not an object. Restore the original file.")
-    return config
 
 
 def stock_classes(config: Config) -> tuple[Any, Any]:
@@ -120,13 +110,12 @@ def _load_model(folder: Path, trust_remote_code: bool) -> tuple[nn.Module, Confi
         )
 
 
-def _why_unloadable(folder: Path, name: str, config: Config, error: Exception) -> str:
+def _why_unloadable(name: str, config: Config, error: Exception) -> str:
     foreign = text_config(config).get("quantization_config")
     if isinstance(foreign, dict) and "quant_method" in foreign:
-        original = catalogue.origin(name, folder) or "ORIGINAL-REPOSITORY"
         return (
             f"{name} is quantized with {foreign['quant_method']}, in a form that mlx-lm does not support "
-            f"({brief(error, 120)}). Quantize the original instead: mlxspec convert -q --hf-path {original}"
+            f"({brief(error, 120)}). Quantize the original instead: mlxspec convert -q --hf-path ORIGINAL-REPOSITORY"
         )
     return (
         f"The config.json of {name} is broken or does not fit its weights: {brief(error)}. "
@@ -135,7 +124,7 @@ def _why_unloadable(folder: Path, name: str, config: Config, error: Exception) -
 
 
 def open_folder(
-    folder: Path, name: str, trust_remote_code: bool = False, adapter_path: str | Path | None = None
+    folder: Path, name: str, trust_remote_code: bool = False, adapter_path: str | os.PathLike[str] | None = None
 ) -> LanguageModel:
     config = read_config(folder, name)
     require_supported(config, name, trust_remote_code)
@@ -143,7 +132,7 @@ def open_folder(
         try:
             network, config = _load_model(readable, trust_remote_code)
         except Exception as error:  # A broken config can fail anywhere in a model's constructor.
-            raise MlxspecError(_why_unloadable(folder, name, config, error)) from error
+            raise MlxspecError(_why_unloadable(name, config, error)) from error
     if adapter_path is not None:
         try:
             network = utils.load_adapters(network, str(adapter_path))

@@ -18,6 +18,7 @@ CONFIG_AND_TOKENIZER = [
 ]
 CODE = ["*.py"]
 SHARDS = "model*.safetensors"
+SIDE_FILE = "mtp.safetensors"  # mlx-lm loads only model*.safetensors, so it never sees the head that we write here.
 SIDE_FILES = ["mtp*.safetensors", "mtp/*.safetensors", "*/mtp*.safetensors"]
 # transformers names a copy of the weights in another float type like model.fp16.safetensors.
 VARIANT = re.compile(r"model(-\d+-of-\d+)?\.(?!safetensors)\w+(-\d+-of-\d+)?\.safetensors")

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Exit, Option
 
+from .._config import LoadConfig
 from .._errors import MlxspecError, OptionError, log
 from .._options import Options
 from . import flags, terminal
@@ -35,7 +36,7 @@ def _listed(text: str, flag: str, kind: Callable[[str], T], like: str | None = N
     flags.CACHE,
 )
 def bench(
-    settings: dict[str, Any],
+    config: LoadConfig,
     case: Annotated[str | None, Option(help="A named set-up, such as smollm2 or qwen-27b-4bit.")] = None,
     prompts: Annotated[Path | None, Option(help="Your own prompts: JSON, CSV, YAML or one on each line.")] = None,
     categories: Annotated[str, Option(help="Only the prompts of these categories, with commas.")] = "",
@@ -71,7 +72,7 @@ def bench(
     from .._tools.bench import cases, page, peers, suite, tables
 
     named = cases.read(case) if case else {}
-    if case and (settings["model"] != flags.DEFAULT_MODEL or settings["draft_model"]):
+    if case and (config.model != flags.DEFAULT_MODEL or config.draft_model):
         raise MlxspecError("--case chooses the models. Leave out --model and --draft-model, or --case.")
     sweep = run.Sweep(
         suite.read(prompts, _listed(categories, "--categories", str)),
@@ -83,11 +84,9 @@ def bench(
         llama_cpp=peers.llama_cpp(llama_cpp, gguf, max_tokens),
         published=named.get("published", []),
     )
-    if named:
-        with terminal.progress_bar("Preparing the models", in_bytes=True) as progress:
-            settings |= cases.prepare(named, progress)
+    config = config.updated(max_tokens=max_tokens, **{key: named[key] for key in cases.SETTINGS if key in named})
     with terminal.progress_bar("Timing") as progress:
-        found = run.bench(settings | {"max_tokens": max_tokens}, sweep, log_file, progress)
+        found = run.bench(config, sweep, log_file, progress)
 
     if as_json or markdown:
         print(json.dumps(found) if as_json else terminal.inert(tables.markdown(found)))

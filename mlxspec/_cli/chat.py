@@ -1,7 +1,8 @@
 """`mlxspec chat`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from .._config import LoadConfig
 from .._errors import MlxspecError
 from . import flags, generate, mlx_lm_flags, terminal
 from .generate import Colour
@@ -12,16 +13,17 @@ if TYPE_CHECKING:
 
 @flags.with_flags(flags.MODELS, flags.REPLY, flags.CACHE)
 def chat(
-    settings: dict[str, Any],
+    config: LoadConfig,
     use_default_chat_template: mlx_lm_flags.DefaultTemplate = False,
     colour: Colour = False,
     max_kv_size: mlx_lm_flags.MaxKVSize = None,
     pipeline: mlx_lm_flags.Pipeline = False,
 ) -> None:
     """Hold a conversation that keeps its cache between turns."""
-    from .._engine.load import load_core
+    from .._engine.opening import open_core
+    from .._resolve.route import resolve
 
-    core = load_core(**settings)
+    core = open_core(resolve(config))
     converse(mlx_lm_flags.with_default_template(core) if use_default_chat_template else core, colour)
 
 

@@ -1,17 +1,18 @@
 """`mlxspec check`."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Exit, Option
 
+from .._config import LoadConfig
 from .._errors import MlxspecError
 from . import flags, terminal
 
 
 @flags.with_flags(flags.without(flags.MODELS, "model", "num_draft_tokens", "max_draft_tokens"), flags.CACHE)
 def check(
-    settings: dict[str, Any],
+    config: LoadConfig,
     model: Annotated[str | None, Option(help="Short name, Hub id or folder. Without it, test this machine.")] = None,
     prompt: Annotated[list[str] | None, Option("--prompt", "-p", help="Check with this prompt. Repeatable.")] = None,
     max_tokens: Annotated[int, Option("--max-tokens", "-m", min=8, help="Longest reply.")] = 48,
@@ -21,12 +22,12 @@ def check(
     from .. import _machine
     from .._tools.check import machine, pairing
 
-    if model is None and settings["draft_model"]:
+    if model is None and config.draft_model:
         raise MlxspecError("--draft-model needs its target. Give that as --model.")
     if model is None:
-        found = machine.check(settings["backend"])
+        found = machine.check(config.backend)
     else:
-        found = pairing.check(settings | {"model": model, "max_tokens": max_tokens}, prompt or [])
+        found = pairing.check(config.updated(model=model, max_tokens=max_tokens), prompt or [])
     findings, about = [], _machine.describe()
     for finding in found:
         findings.append(finding)

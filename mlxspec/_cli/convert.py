@@ -67,10 +67,11 @@ def add_head(
     head_bits: HeadBits = None,
 ) -> None:
     """Give a conversion its MTP head back, downloading only the head."""
+    from .._config import LoadConfig
     from .._resolve import catalogue
     from .._resolve.convert.add_head import add_head as run
-    from .._resolve.route import model_alone
+    from .._resolve.route import resolve
 
-    name = model_alone(model)
+    name = str(resolve(LoadConfig(model).without_drafter()).folder) if catalogue.by_short_name(model) else model
     with terminal.progress_bar("Fetching the head", in_bytes=True) as progress:
         run(name, hf_path and catalogue.original(hf_path), head_bits, progress)

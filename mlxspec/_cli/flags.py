@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Context, Option
 
+from .._config import LoadConfig
 from .._errors import MlxspecError, as_flag
 from .._options import RECOMMENDED, Options
 
@@ -49,6 +50,7 @@ MODELS = [
     _model("draft_vocab", int | None, None, "Let the drafter score only this many frequent tokens, and the prompt's."),
     _model("any_tokenizer", bool, False, "Accept a draft model with another tokenizer."),
     _model("head_bits", int | None, None, "Bits for a draft head that was published in 16; 4 unless you say 16."),
+    _model("dtype", Literal["float16", "bfloat16"] | None, None, "The 16-bit float type. By default, the faster here."),
     _model("backend", str, "auto", "auto, or stock for MLX's own operations only."),
     _model("adapter_path", str | None, None, "Folder of LoRA adapters for the target."),
     _model("trust_remote_code", bool, False, "Allow code that comes with a checkpoint to run."),
@@ -78,7 +80,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object instead of t
 
 
 def with_flags(*groups: list[inspect.Parameter]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Add shared flags to a command, whose first argument receives them as keywords for `load`."""
+    """Add shared flags to a command, whose first argument receives them as a `LoadConfig`."""
     shared = [parameter for group in groups for parameter in group]
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -90,8 +92,7 @@ def with_flags(*groups: list[inspect.Parameter]) -> Callable[[Callable[..., None
                 settings = {name: value for name, value in settings.items() if name not in untyped}
             if settings.get("chat_template_config") is not None:
                 settings["chat_template_config"] = _json(settings["chat_template_config"])
-            Options().updated({key: value for key, value in settings.items() if key in Options.model_fields})
-            command(settings, **given)
+            command(LoadConfig().updated(**settings), **given)
 
         context = inspect.Parameter("invocation", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Context)
         parameters = [context, *list(inspect.signature(command).parameters.values())[1:], *shared]

@@ -7,13 +7,14 @@ import os
 import sys
 from collections import deque
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from .._chat.prompt import MAX_CHARACTERS, PromptInput
+from .._config import LoadConfig
 from .._decoding import decode
-from .._errors import MlxspecError, log
+from .._errors import MlxspecError, log, silenced
 from .._options import MAX_PREDICTION, Options
 from . import flags, mlx_lm_flags, terminal
 
@@ -31,7 +32,7 @@ PredictionFile = Annotated[Path | None, Option("--prediction-file", help="A file
 
 @flags.with_flags(flags.MODELS, flags.REPLY, flags.CACHE)
 def generate(
-    settings: dict[str, Any],
+    config: LoadConfig,
     prompt: Annotated[str, Option("--prompt", "-p", help="The prompt; - reads standard input.")] = "hello",
     prefill_response: Annotated[str | None, Option(help="The start of the reply, which the model continues.")] = None,
     prompt_cache_file: Annotated[
@@ -52,7 +53,8 @@ def generate(
     from .._engine.cache_file import CacheFile, CacheFileConversation
     from .._engine.conversation import Conversation
     from .._engine.distributed import sharded
-    from .._engine.load import load_core
+    from .._engine.opening import open_core
+    from .._resolve.route import resolve
 
     quiet = verbose.lower() in NO
     if quiet:
@@ -60,25 +62,28 @@ def generate(
     ranks = sharded.group()
     if ranks and prompt_cache_file:
         raise MlxspecError("--prompt-cache-file cannot be split between ranks. Run it without mlx.launch.")
-    settings["ignore_chat_template"] = ignore_chat_template
+    config = config.updated(ignore_chat_template=ignore_chat_template)
     if ranks and ranks.rank() > 0:  # The first rank has the prompt and the terminal.
-        _follow(Conversation(sharded.load_shard(settings, ranks)))
+        with silenced():
+            core = open_core(resolve(config, ranks=ranks))
+        _follow(Conversation(core))
         return
 
     if prediction is not None and prediction_file:
         raise MlxspecError("There are both --prediction and --prediction-file. Leave out one of the two.")
-    settings["prediction"] = _read_prediction(prediction_file) if prediction_file else _unescaped(prediction or "")
+    prediction = _read_prediction(prediction_file) if prediction_file else _unescaped(prediction or "")
+    config = config.updated(prediction=prediction)
     text = read_prompt(prompt)
     request: PromptInput = text
     if prefill_response is not None:
         if ignore_chat_template:
             raise MlxspecError("--prefill-response needs the chat template. Without it, add the text to the prompt.")
         request = [{"role": "user", "content": text}, {"role": "assistant", "content": prefill_response}]
-        settings["chat_template_config"] = (settings["chat_template_config"] or {}) | CONTINUED
+        config = config.updated(chat_template_config=(config.options.chat_template_config or {}) | CONTINUED)
     file = CacheFile.read(prompt_cache_file.expanduser()) if prompt_cache_file else None
     if file:
-        settings["model"] = _model_for(file, settings["model"])
-    core = sharded.load_shard(settings, ranks) if ranks else load_core(**settings)
+        config = config.updated(model=_model_for(file, config.model))
+    core = open_core(resolve(config, ranks=ranks))
     if use_default_chat_template:
         core = mlx_lm_flags.with_default_template(core)
     _reply(CacheFileConversation(core, file) if file else Conversation(core), request, colour, as_json, quiet)

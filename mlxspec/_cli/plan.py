@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from .._config import LoadConfig
 from . import flags, terminal
 
 SHOWN_ROWS = (2, 3, 4, 8, 9, 16)
@@ -13,7 +14,7 @@ SPEED_COLUMNS = ["Projected tokens/s\nwithout drafting", "Projected tokens/s\nwi
 
 @flags.with_flags(flags.only(flags.MODELS, "backend"), flags.only(flags.CACHE, "prefill_step_size"))
 def plan(
-    settings: dict[str, Any],
+    config: LoadConfig,
     model: Annotated[str | None, Option(help="Short name, Hub id or folder. Without it, compare models.")] = None,
     chip: Annotated[str | None, Option(help='Plan for this chip, such as "M2 Max". By default, this machine.')] = None,
     memory: Annotated[float | None, Option(help="Its memory as it is sold, such as 96.")] = None,
@@ -26,11 +27,11 @@ def plan(
     from .._tools.plan.overview import overview
     from .._tools.plan.plan import plan as make_plan
 
-    machine = chips.machine(chip, memory, settings["backend"], gpu_cores)
+    machine = chips.machine(chip, memory, config.backend, gpu_cores)
     if model is None:
-        report = overview(machine, context, settings["prefill_step_size"])
+        report = overview(machine, context, config.options)
     else:
-        report = make_plan(model, machine, context, settings["prefill_step_size"])
+        report = make_plan(model, machine, context, config.options)
     if as_json:
         print(json.dumps(report))
     elif model is None:

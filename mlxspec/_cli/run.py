@@ -1,10 +1,13 @@
 """`mlxspec run`."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from .._config import LoadConfig
 from .._errors import MlxspecError
 from . import chat, flags, generate, terminal
 
@@ -16,13 +19,10 @@ REPLY = [flag.replace(default="model") if flag.name == "sampling" else flag for 
 
 @flags.with_flags(flags.without(flags.MODELS, "model"), REPLY, flags.CACHE)
 def run(
-    settings: dict[str, Any],
+    config: LoadConfig,
     model: Annotated[str, Argument(help="A short name such as qwen3.6-27b, a Hub id or a folder.")],
     prompt: Annotated[str | None, Argument(help="Answer this and exit; - reads standard input.")] = None,
     yes: Annotated[bool, Option("--yes", "-y", help="Download without asking.")] = False,
-    dtype: Annotated[
-        Literal["float16", "bfloat16"] | None, Option(help="The 16-bit float type. By default, the faster one here.")
-    ] = None,
     colour: generate.Colour = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -31,20 +31,13 @@ def run(
         raise MlxspecError("--json needs a prompt. Give one after the model's name.")
     text = None if prompt is None else generate.read_prompt(prompt)
     from .._checkpoint.generation_config import recommended_sampling
-    from .._engine.load import load_core
-    from .._resolve import catalogue
-    from .._resolve.route import choose
+    from .._engine.opening import open_core
+    from .._resolve.route import resolve
 
-    # An original's id names the model, and not a wish for its unquantized weights.
-    entry = catalogue.by_id(model)
-    route = choose(settings | {"model": catalogue.short_name(entry) if entry else model, "dtype": dtype})
-    _announce(route)
-    if route.download_bytes and not yes:
-        _require_consent()
-    settings = route.follow()
-    if not recommended_sampling(route.target.folder):
-        settings["sampling"] = "greedy"  # That is this model's own sampling, and needs no warning.
-    core = load_core(**settings)
+    resolved = resolve(config.updated(model=model), partial(_ask, yes=yes))
+    if not recommended_sampling(resolved.folder):  # Greedy is this model's own sampling, and needs no warning.
+        resolved = replace(resolved, config=resolved.config.updated(sampling="greedy"))
+    core = open_core(resolved)
     if text is None:
         chat.converse(core, colour)
     elif as_json:
@@ -53,10 +46,10 @@ def run(
         chat.answer_once(core, text, colour)
 
 
-def _announce(route: "Route") -> None:
+def _ask(route: "Route", yes: bool) -> bool:
     from .._resolve.route import size_in_words
 
-    lines = [f"{route.summary()}."]
+    lines = [f"{route.summary}."]
     for step in route.steps:
         lines.append(
             f"  {step.what}: {size_in_words(step.download_bytes)}" if step.download_bytes else f"  {step.what}"
@@ -64,9 +57,10 @@ def _announce(route: "Route") -> None:
     if route.download_bytes:
         lines.append(f"{size_in_words(route.download_bytes)} to download in all.")
     terminal.errors.print(terminal.inert("\n".join(lines)))
+    return yes or not route.download_bytes or _consents()
 
 
-def _require_consent() -> None:
+def _consents() -> bool:
     """Return alone means yes only on a terminal. A script has to say so."""
     terminal.errors.print("Download? [Y/n] ", end="")
     line = sys.stdin.buffer.readline() if sys.stdin else b""
@@ -74,5 +68,4 @@ def _require_consent() -> None:
     if not is_typed:
         terminal.errors.print()
     answer = line.strip().lower()
-    if answer not in (b"y", b"yes") and not (is_typed and not answer):
-        raise MlxspecError("No weights were downloaded. Answer y, or pass --yes.")
+    return answer in (b"y", b"yes") or (is_typed and not answer)

@@ -6,17 +6,19 @@ from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from typer import Option
 
+from .._config import LoadConfig
 from .._decoding import decode
 from .._errors import MlxspecError, as_flag, log
 from . import flags, mlx_lm_flags
 
 if TYPE_CHECKING:
     from .._engine.core import EngineCore
+    from .._engine.resolved import Resolved
 
 LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 
@@ -52,11 +54,10 @@ def _mention_sampling(core: "EngineCore") -> None:
         )
 
 
-def _load(settings: dict[str, Any], chat_template: str, plain_if_none: bool, ranks: Any) -> "EngineCore":
-    from .._engine.distributed import sharded
-    from .._engine.load import load_core
+def _open(resolved: "Resolved", chat_template: str, plain_if_none: bool) -> "EngineCore":
+    from .._engine.opening import open_core
 
-    core = sharded.load_shard(settings, ranks) if ranks else load_core(**settings)
+    core = open_core(resolved)
     if chat_template:
         core = replace(core, chat_template=chat_template)
     elif plain_if_none:
@@ -69,16 +70,16 @@ def _load(settings: dict[str, Any], chat_template: str, plain_if_none: bool, ran
     return core
 
 
-def _each_models_settings(settings: dict[str, Any], models: list[str], drafters: list[str]) -> list[dict[str, Any]]:
+def _each_models_config(config: LoadConfig, models: list[str], drafters: list[str]) -> list[LoadConfig]:
     """Drafters go with the models in order. An adapter is the first model's."""
     if len(models) == 1:
         drafters = drafters[-1:]  # As with any flag, the last one counts.
     if len(drafters) > len(models):
         raise MlxspecError("There are more --draft-model flags than --model flags. Give one for each model, or auto.")
-    each: list[dict[str, Any]] = []
+    each: list[LoadConfig] = []
     for model, drafter in zip_longest(models, drafters):
-        own = {"model": model, "draft_model": None if drafter == "auto" else drafter}
-        each.append(settings | own | ({"adapter_path": None} if each else {}))
+        own = config.updated(model=model, draft_model=None if drafter == "auto" else drafter)
+        each.append(own.updated(adapter_path=None) if each else own)
     return each
 
 
@@ -88,7 +89,7 @@ def _each_models_settings(settings: dict[str, Any], models: list[str], drafters:
     flags.CACHE,
 )
 def serve(
-    settings: dict[str, Any],
+    config: LoadConfig,
     model: Annotated[
         list[str], Option(help="Short name, Hub id or folder. Repeat it to serve several, each loaded on demand.")
     ] = [flags.DEFAULT_MODEL],  # noqa: B006
@@ -135,13 +136,12 @@ def serve(
         raise MlxspecError("--prompt-cache-disk-bytes needs a folder. Give one as --prompt-cache-dir.")
     chat_template = _template(chat_template) if chat_template else ""
     model = list(dict.fromkeys(model))
-    each = _each_models_settings(settings, model, draft_model or [])
+    each = _each_models_config(config, model, draft_model or [])
     log.setLevel(log_level.upper())
     from .._engine.batching import CacheSettings
     from .._engine.distributed import sharded
-    from .._engine.load import fetch_target
     from .._engine.prompt_cache.folder import DEFAULT_BYTES, CacheFolder
-    from .._resolve.route import resolved
+    from .._resolve.route import resolve
     from .._serve import server
     from .._serve.guard import Guard
     from .._serve.models import ServedModel
@@ -156,17 +156,19 @@ def serve(
         folder.create()
     cache = CacheSettings(prompt_cache_size, cache_bytes, folder)
     limits = ServerLimits(decode_concurrency, prompt_concurrency, max_queue, cache, memory, idle_unload)
-    models = [ServedModel(model[0], partial(_load, each[0], chat_template, use_default_chat_template, ranks))]
+
+    def served(config: LoadConfig) -> ServedModel:
+        resolved = resolve(config, ranks=ranks)
+        template = chat_template if config is each[0] else ""
+        load = partial(_open, resolved, template, use_default_chat_template)
+        return ServedModel.on_disk(config.model, load, resolved.folder)
+
     if ranks and ranks.rank() > 0:
-        log.setLevel("WARNING")
-        server.follow(models[0], limits)
+        log.setLevel("ERROR")
+        server.follow(served(each[0]), limits)
         return
     with closing(server.bind(host, port)) as bound:
-        # The other models are fetched and checked now, so that no request waits for a download or finds a typo.
-        for name, own in zip(model[1:], each[1:], strict=True):
-            load = partial(_load, own, "", use_default_chat_template, None)
-            models.append(
-                ServedModel.on_disk(name, load, fetch_target(resolved(own)["model"], settings["trust_remote_code"]))
-            )
+        # Every model is fetched and checked now, so that no request waits for a download or finds a typo.
+        models = [served(own) for own in each]
         origins = tuple(origin.strip().rstrip("/") for origin in allowed_origins.split(",") if origin.strip())
         server.serve(models, bound, Guard(bound.getsockname()[0], api_key, origins), limits)

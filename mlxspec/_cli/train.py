@@ -2,16 +2,17 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
+from .._config import LoadConfig
 from . import flags, terminal
 
 
-@flags.with_flags(flags.only(flags.MODELS, "model", "backend", "adapter_path", "trust_remote_code"))
+@flags.with_flags(flags.only(flags.MODELS, "model", "dtype", "backend", "adapter_path", "trust_remote_code"))
 def train(
-    settings: dict[str, Any],
+    config: LoadConfig,
     output: Annotated[Path, Option("--output", "-o", help="Folder to write the head to.")] = Path("draft_head"),
     method: Annotated[
         str | None, Option(help="The kind of a new head: mtp (the default), eagle3, medusa or dflash.")
@@ -27,4 +28,4 @@ def train(
     from .._tools.train.train import train as run
 
     output = Path(os.path.expanduser(output))
-    run(settings, method, draft_model, output, minutes, prompts, head_bits, terminal.errors.print)
+    run(config, method, draft_model, output, minutes, prompts, head_bits, terminal.errors.print)

@@ -1,4 +1,4 @@
-"""Opens whatever `--draft-model` names, and checks it against its target."""
+"""Opens a drafter of any kind that is on this machine, and checks it against its target."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,14 +10,13 @@ import mlx.nn as nn
 
 from .._checkpoint import files, language_model
 from .._checkpoint.language_model import LanguageModel
+from .._config import LoadConfig
 from .._decode.draft import DrafterSpec
 from .._decode.vocabulary import difference
 from .._errors import MlxspecError, OptionError, TokenizerMismatchError, log
 from .._model.model import Model
 from .._model.parts import signature, weight_bytes
 from .._quantization import UNQUANTIZED
-from .._resolve import catalogue, hub
-from .._resolve.fetch import fetch
 from . import cross_tokenizer, draft_model, vocabulary
 from .heads import quantize
 from .heads.head import HeadCheckpoint
@@ -30,49 +29,90 @@ LARGEST_SHARE = 1 / 3  # A draft model with more than this share of the target's
 
 
 @dataclass(frozen=True)
-class DraftConfig:
-    """What the user asked of the drafter."""
-
-    method: str = "auto"
-    draft_vocab: int | None = None
-    any_tokenizer: bool = False
-    trust_remote_code: bool = False
-    head_bits: int | None = None
-
-    @classmethod
-    def among(cls, settings: dict[str, Any]) -> "DraftConfig":
-        """Picks its fields out of `load`'s keywords."""
-        return cls(**{name: settings[name] for name in vars(cls()) if name in settings})
+class LocalDrafter:
+    name: str
+    # This is a folder, the file of an MTP head, or a model that the caller loaded. None means the target's own head.
+    source: Path | tuple[Any, ...] | nn.Module | None
+    added_head: Path | None = None  # `add-head` keeps the MTP head of the model in question here.
 
 
 @dataclass(frozen=True)
-class Candidate:
+class OpenedDrafter:
     """A drafter that fits its target, with its weights not yet read."""
 
-    name: str
+    method: str
     network: nn.Module
     finish: Callable[[Model], DrafterSpec]
 
 
-def head_candidate(
-    kind: HeadFormat, stored: HeadCheckpoint, target: LanguageModel, draft_config: DraftConfig
-) -> Candidate:
+def open_drafter(drafter: LocalDrafter, target: LanguageModel, config: LoadConfig) -> OpenedDrafter:
+    opened = _open(drafter, target, config)
+    if config.method not in ("auto", opened.method):
+        raise OptionError(
+            "method",
+            f"{config.method} does not fit {{}}, which is a drafter of kind {opened.method}. "
+            "Leave out the method, or give another drafter.",
+            "draft_model",
+        )
+    if opened.method == "assistant" and target.ranks:
+        raise MlxspecError("An assistant reads the target's cache, which is sharded. Use another drafter.")
+    return opened
+
+
+def _open(drafter: LocalDrafter, target: LanguageModel, config: LoadConfig) -> OpenedDrafter:
+    source = drafter.source
+    if source is None:
+        own = target.folder and mtp_files.find(target.folder, target.name, target.config, drafter.added_head)
+        if not own:
+            raise MlxspecError(f"{target.name} has no MTP head. `mlxspec add-head` fetches one that was dropped.")
+        return _open_head(MTP, own, target, config)
+    if isinstance(source, tuple):
+        small = language_model.from_objects(*source[:2])
+    elif isinstance(source, nn.Module):
+        log.warning("The draft model came without its tokenizer, which cannot be checked. Pass (model, tokenizer).")
+        small = language_model.from_objects(source, target.tokenizer)
+    elif head := stored_head(drafter, config.method):
+        return _open_head(*head, target, config)
+    else:
+        small = language_model.open_folder(source, drafter.name, config.trust_remote_code)
+    return _open_draft_model(small, target, config)
+
+
+def stored_head(drafter: LocalDrafter, method: str) -> tuple[HeadFormat, HeadCheckpoint] | None:
+    """Returns the head at a path, or None for a language model. For the method mtp, a model stands for its head."""
+    name, path = drafter.name, drafter.source
+    if not isinstance(path, Path):
+        return None
+    if path.is_file():
+        return MTP, HeadCheckpoint.read(name, {}, [path])
+    if head := read_head(path, name):
+        return head
+    config = files.read_config(path, name)
+    if method == "mtp" and (stored := mtp_files.find(path, name, config, drafter.added_head)):
+        mtp_files.note_target(stored, sorted(path.glob("model*.safetensors")), config)
+        return MTP, stored
+    return None
+
+
+def _open_head(kind: HeadFormat, stored: HeadCheckpoint, target: LanguageModel, config: LoadConfig) -> OpenedDrafter:
     head = build_head(kind, stored, target)
-    draft_vocab = draft_config.draft_vocab
+    draft_vocab = config.draft_vocab
     if draft_vocab and not kind.shares_output(head):
         raise OptionError(
             "draft_vocab", f"cannot apply: this {kind.name} head has an output matrix of its own. Leave it out."
         )
     # A calibration is named after the weights as they are stored, and after what the user asked for.
     identity = f"{signature(head)} {draft_vocab}"
-    if draft_config.head_bits:
-        identity += f" {draft_config.head_bits} bits"
-    _quantize(head, stored, draft_config.head_bits)
+    if config.head_bits:
+        identity += f" {config.head_bits} bits"
+    bits = _bits_to_quantize_to(head, stored, config.head_bits)
 
     def finish(model: Model) -> DrafterSpec:
+        if bits:
+            quantize.read_quantized(head, bits)
         return replace(head_method(kind, head, model, draft_vocab, _special(target)), identity=identity)
 
-    return Candidate(kind.name, head, finish)
+    return OpenedDrafter(kind.name, head, finish)
 
 
 def head_method(
@@ -98,7 +138,7 @@ def head_method(
     return replace(method, relative_cost=bytes_read / model.weight_bytes, network=head, size=size)
 
 
-def _quantize(head: nn.Module, stored: HeadCheckpoint, bits: int | None) -> None:
+def _bits_to_quantize_to(head: nn.Module, stored: HeadCheckpoint, bits: int | None) -> int | None:
     """By default, only a published 16-bit head is quantized. One that mlxspec wrote has the width its user chose."""
     if bits is None:
         if quantize.is_16_bit(head) and files.FORMAT_KEY not in stored.metadata:
@@ -106,7 +146,7 @@ def _quantize(head: nn.Module, stored: HeadCheckpoint, bits: int | None) -> None
                 f"The 16-bit draft head is quantized to {quantize.DEFAULT_BITS} bits as it loads, which makes drafts "
                 "cheaper and cannot change the text. --head-bits 16 keeps it as it is."
             )
-            quantize.quantize(head, quantize.DEFAULT_BITS)
+            return quantize.DEFAULT_BITS
     elif stored_bits := quantize.stored_bits(head):
         if bits not in stored_bits:
             raise OptionError(
@@ -115,16 +155,17 @@ def _quantize(head: nn.Module, stored: HeadCheckpoint, bits: int | None) -> None
                 "Use the original head, or leave it out.",
             )
     elif bits != UNQUANTIZED:
-        quantize.quantize(head, bits)
+        return bits
+    return None
 
 
 def _special(model: LanguageModel) -> list[int]:
     return [*model.tokenizer.eos_token_ids, *model.tokenizer.get_added_vocab().values()]
 
 
-def _model_candidate(small: LanguageModel, target: LanguageModel, draft_config: DraftConfig) -> Candidate:
+def _open_draft_model(small: LanguageModel, target: LanguageModel, config: LoadConfig) -> OpenedDrafter:
     differs = difference(target.tokenizer, small.tokenizer)
-    if differs and not draft_config.any_tokenizer:
+    if differs and not config.any_tokenizer:
         raise TokenizerMismatchError(
             f"The draft model {small.name} has another tokenizer: {differs}. Use a small model of the target's "
             "own family, or pass --any-tokenizer to draft through text."
@@ -140,8 +181,8 @@ def _model_candidate(small: LanguageModel, target: LanguageModel, draft_config: 
         drafter = Model(small.network, small.config, model.backend)
         if not (rollback := drafter.capabilities.rollback):
             raise MlxspecError(f"{small.name} cannot draft: {rollback.reason}. Use another drafter, or --method ngram.")
-        if draft_config.draft_vocab:
-            trimmed = vocabulary.trim(drafter, draft_config.draft_vocab, _special(small))
+        if config.draft_vocab:
+            trimmed = vocabulary.trim(drafter, config.draft_vocab, _special(small))
         else:
             trimmed = vocabulary.trim_if_it_pays(drafter, model, _special(small))
         method = replace(
@@ -149,36 +190,8 @@ def _model_candidate(small: LanguageModel, target: LanguageModel, draft_config: 
             relative_cost=share - (trimmed.bytes_saved / model.weight_bytes if trimmed else 0),
             network=small.network,
             size=drafter.weight_bytes + (trimmed.bytes_copied if trimmed else 0),
-            identity=f"{drafter.signature} {draft_config.draft_vocab}",
+            identity=f"{drafter.signature} {config.draft_vocab}",
         )
         return cross_tokenizer.method(method, target.tokenizer, small.tokenizer) if differs else method
 
-    return Candidate("draft-model", small.network, finish)
-
-
-def open_drafter(source: Any, target: LanguageModel, draft_config: DraftConfig) -> Candidate:
-    if isinstance(source, tuple):
-        return _model_candidate(language_model.from_objects(*source[:2]), target, draft_config)
-    if isinstance(source, nn.Module):
-        log.warning("The draft model came without its tokenizer, which cannot be checked. Pass (model, tokenizer).")
-        return _model_candidate(language_model.from_objects(source, target.tokenizer), target, draft_config)
-    name = catalogue.shipped(str(source))
-    found = find_drafter(name, draft_config)
-    if isinstance(found, Path):
-        small = language_model.open_folder(found, name, draft_config.trust_remote_code)
-        return _model_candidate(small, target, draft_config)
-    return head_candidate(*found, target, draft_config)
-
-
-def find_drafter(name: str, draft_config: DraftConfig) -> tuple[HeadFormat, HeadCheckpoint] | Path:
-    """Returns the head that `name` holds, or else the folder of a language model."""
-    if name.endswith(".safetensors") and hub.is_local(name):
-        return MTP, HeadCheckpoint.read(name, {}, [Path(name).expanduser()])
-    folder = fetch(name, draft_config.method, draft_config.trust_remote_code)
-    if head := read_head(folder, name):
-        return head
-    config = language_model.read_config(folder, name)
-    if draft_config.method == "mtp" and (stored := mtp_files.find(folder, name, config)):
-        mtp_files.note_target(stored, sorted(folder.glob("model*.safetensors")), config)
-        return MTP, stored
-    return folder
+    return OpenedDrafter("draft-model", small.network, finish)

@@ -10,7 +10,6 @@ from .._checkpoint.language_model import LanguageModel, read_config
 from .._errors import MlxspecError, brief
 from .._model.config import Config
 from .._model.parts import final_norm
-from .._resolve import hub, inventory
 from .._views import view
 from . import lookup
 from .assistant.drafter import ASSISTANT
@@ -50,8 +49,6 @@ def read_head(folder: Path, name: str) -> tuple[HeadFormat, HeadCheckpoint] | No
     if (folder / "peagle_config.json").exists():  # SpecForge keeps some of the settings there.
         config |= files.read_json(folder / "peagle_config.json")
 
-    if not shards and not hub.is_local(name):
-        hub.download(name, inventory.HEAD_WEIGHTS)
     pickles = [path for pattern in pickled.PATTERNS for path in sorted(folder.glob(pattern))]
     others = sorted(folder.glob("medusa_lm_head.safetensors"))
     if pickles and not shards and not others:

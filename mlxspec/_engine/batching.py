@@ -8,7 +8,7 @@ from .._options import Options
 from .admission import Limits
 from .core import EngineCore, kv_quantization
 from .distributed.lockstep import Follower, Leader
-from .memory import Footprint, MemoryBudget
+from .memory import MemoryBudget, SequenceSize
 from .prompt_cache import block_file
 from .prompt_cache.disk import DiskTier
 from .prompt_cache.folder import CacheFolder
@@ -32,7 +32,7 @@ def make_scheduler(
 ) -> Scheduler:
     """The core's weights are claimed from `memory`."""
     new_sequence = core.sequences(options)
-    footprint = Footprint(new_sequence)
+    footprint = SequenceSize(new_sequence)
     memory.claims[core] = core.weight_bytes + TOKENIZER_BYTES * core.known_ids
     budget = settings.nbytes
     if budget is None:

@@ -1,8 +1,9 @@
 """Memory accounting: what weights and requests have claimed, and what is left for the prompt caches."""
 
+import bisect
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from .. import _machine
 from .._decode.sequence import Sequence
@@ -12,6 +13,9 @@ PROCESS_BYTES = 300 * 10**6  # Python and its libraries take about this much.
 # A pass's own arrays get this share of the limit, within these bounds.
 WORKING_SHARE = 0.12
 WORKING_BYTES = (100 * 10**6, 4 * 10**9)
+TOKENIZER_BYTES = 1000  # A tokenizer and its grammar tables take about this much for each token.
+LEAST_CHUNK = 256  # A prefill chunk shrinks to this many rows before bits, a drafter or context are given up.
+LONGEST_CONTEXT = 2**24
 SYSTEM_SHARE = 0.1  # Where no GPU sets the bound, this share of the memory is left to the system.
 HEAD_COPIES = 3  # A head that is drafting holds its cache this many times.
 TRIAL_TOKENS = 9
@@ -20,6 +24,32 @@ TRIAL_TOKENS = 9
 def resident_limit() -> int:
     """The bytes that this machine can keep resident for one process."""
     return _machine.gpu_memory() or int((1 - SYSTEM_SHARE) * _machine.memory())
+
+
+@dataclass(frozen=True)
+class MemoryNeeds:
+    """The one sum of what a model takes with its drafter. `plan`, the choice of weights and the server all use it."""
+
+    weight_bytes: int
+    known_ids: int  # Its tokenizer has about this many tokens.
+    cache_bytes: Callable[[int], int]  # A sequence of this many tokens keeps so much.
+    pass_bytes: Callable[[int, int], int]  # A pass at this length, with a chunk of so many rows, takes so much more.
+    least_chunk: int = LEAST_CHUNK
+
+    def total(self, tokens: int, chunk: int | None = None) -> int:
+        """Without a `chunk`, this is the least that so many tokens can do with."""
+        fixed = self.weight_bytes + TOKENIZER_BYTES * self.known_ids
+        return fixed + self.cache_bytes(tokens) + self.pass_bytes(tokens, chunk or self.least_chunk)
+
+    def longest_context(self, room: float, most: int) -> int:
+        return bisect.bisect_right(range(1, min(most, LONGEST_CONTEXT) + 1), room, key=self.total)
+
+    def chunk(self, room: float, tokens: int, most: int) -> int:
+        """Returns the rows of a prefill chunk, up to `most`, that fit beside a sequence of this many tokens."""
+        rows = most
+        while rows > self.least_chunk and self.total(tokens, rows) > room:
+            rows = max(rows // 2, self.least_chunk)
+        return rows
 
 
 class MemoryBudget:
@@ -51,7 +81,7 @@ class MemoryBudget:
         return not any(cache.writing for cache in self.caches) or self.cached <= self.free
 
 
-class Footprint:
+class SequenceSize:
     """The memory that one running sequence takes, by its length."""
 
     def __init__(self, new_sequence: Callable[[], Sequence]) -> None:

@@ -160,6 +160,11 @@ def origin(name: str, folder: Path | None) -> str | None:
     return _base_model(folder / "README.md") if folder else None
 
 
+def of_model(name: str, folder: Path | None) -> Entry | None:
+    """Returns the entry whose drafters suit a model: that of its name, or of what it was made from."""
+    return by_name(origin(name, folder) or name)
+
+
 def _base_model(card: Path) -> str | None:
     """Returns the Hub id that a model card gives as its first `base_model`. The card is only a hint, and may be bad."""
     try:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._checkpoint import files, layout, pickled
-from .._checkpoint.language_model import read_config
 from .._errors import MlxspecError
 from .._machine import cache_folder
 from .._model.config import Config, text_config
@@ -41,6 +40,17 @@ def converted_folder(original: str, bits: int) -> Path:
     return cache_folder() / "models" / f"{original.rpartition('/')[2]}-{bits}bit"
 
 
+def added_head_path(name: str) -> Path:
+    """Returns where `add-head` puts the head. The Hub's cache and LM Studio's folders are not ours to write in."""
+    name = hub.known_as(name)
+    if Path(name).is_absolute() or hub.is_local(name):  # A conversion may be still to come.
+        folder = Path(name).expanduser()
+        if not lm_studio.owns(folder):
+            return folder / layout.SIDE_FILE
+        name = "/".join(["lm-studio", *folder.absolute().parts[-2:]])
+    return cache_folder() / "heads" / name.replace("/", "--") / layout.SIDE_FILE
+
+
 def is_whole_model(folder: Path) -> bool:
     return files.is_complete(folder) and bool(layout.matching(layout.names_in(folder), ["tokenizer*", "vocab*"]))
 
@@ -65,12 +75,28 @@ def copies(entry: catalogue.Entry | None = None) -> list[Copy]:
             continue
         with suppress(MlxspecError, OSError):
             if folder := hub.cached(name) if store == HUB_CACHE else Path(name):
-                found.append(Copy(name, folder, store, read_config(folder, name)))
+                found.append(Copy(name, folder, store, files.read_config(folder, name)))
     return found
 
 
-def usable_copies(entry: catalogue.Entry) -> list[Copy]:
-    """Returns the whole MLX conversions and originals of a known model: at 4 bits, then wider, then narrower."""
+def is_known(copy: Copy, entry: catalogue.Entry) -> bool:
+    """Whether it is the original, one of the catalogue's conversions, or our own. Anyone may publish under a name."""
+    repo = copy.name if copy.store == HUB_CACHE else "/".join(copy.folder.parts[-2:])
+    known = [entry["id"], *entry.get("conversions", {}).values()]
+    return copy.store == CONVERTED or repo.lower() in map(str.lower, known)
+
+
+def _whole_copies(entry: catalogue.Entry) -> list[Copy]:
     whole = [copy for copy in copies(entry) if bits_of(copy.config) and is_whole_model(copy.folder)]
     widths = (4, 5, 6, 8, 3, 2, UNQUANTIZED)
     return [copy for bits in widths for copy in whole if bits_of(copy.config) == bits]
+
+
+def usable_copies(entry: catalogue.Entry) -> list[Copy]:
+    """Returns the whole copies of a known model that may be used unasked: at 4 bits, then wider, then narrower."""
+    return [copy for copy in _whole_copies(entry) if is_known(copy, entry)]
+
+
+def namesakes(entry: catalogue.Entry) -> list[Copy]:
+    """Returns the others. They may be fine-tunes, so they are only ever suggested."""
+    return [copy for copy in _whole_copies(entry) if not is_known(copy, entry)]

@@ -8,8 +8,7 @@ from .._checkpoint import language_model, layout
 from .._drafters.registry import format_of
 from .._errors import MlxspecError, silenced
 from .._quantization import BITS
-from . import catalogue, inventory, lm_studio
-from .fit import drafters
+from . import catalogue, drafters, inventory, lm_studio
 from .inventory import Copy
 
 VERSION = 1
@@ -49,24 +48,24 @@ def _command(*words: str) -> str:
 
 def _drafter(copy: Copy) -> dict[str, Any]:
     """Returns the drafter that `run` would take. It has a command if it is still to be got."""
-    has_head = drafters.has_own_head(str(copy.folder), copy.folder, copy.config)
-    options = drafters.at_hand_first(drafters.known(copy.name, copy.folder, copy.config, has_head))
-    if not options:
+    has_head = drafters.has_own_head(copy.folder, copy.config)
+    ranked = drafters.ranked(copy.name, copy.folder, copy.config, has_head)
+    if not ranked:
         return {"method": "mtp", "id": None, "command": _command("train", "--model", _briefly(copy.name))}
-    option = options[0]
+    best = ranked[0]
     command = None
-    if option.needs_add_head and catalogue.origin(copy.name, copy.folder) in (None, copy.name):
+    if best.needs_add_head and catalogue.origin(copy.name, copy.folder) in (None, copy.name):
         command = _command("add-head", "--model", copy.name, "--hf-path", "ORIGINAL")
-    elif not option.is_at_hand:
+    elif not best.is_at_hand:
         command = _command("run", _briefly(copy.name))
-    return {"method": option.method, "id": option.id and _briefly(option.id), "command": command}
+    return {"method": best.method, "id": best.id and _briefly(best.id), "command": command}
 
 
 def _row(copy: Copy) -> dict[str, Any]:
     entry = catalogue.by_name(copy.name)
     return {
         "name": _briefly(copy.name),
-        "short_name": catalogue.short_name(entry) if entry else None,
+        "short_name": catalogue.short_name(entry) if entry and inventory.is_known(copy, entry) else None,
         "store": copy.store,
         "path": str(copy.folder),
         "bytes": _size(copy.folder),

@@ -1,72 +1,50 @@
-"""Chooses the weights, the float type and the drafter that a name stands for on this machine."""
+"""Resolves a name to the weights, the float type, the drafter and the memory that it stands for on this machine.
+
+Every command and `mlxspec.load` come this way, so a name means the same to all of them.
+"""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+
+import mlx.core as mx
 
 from .._checkpoint import language_model
-from .._drafters.registry import LOOKUPS, format_of
-from .._errors import MlxspecError, log
-from .._options import Options
+from .._config import LoadConfig
+from .._drafters.loading import LocalDrafter
+from .._drafters.registry import format_of
+from .._engine.opening import passing_over
+from .._engine.resolved import Resolved
+from .._errors import MlxspecError, OptionError, log
+from .._machine import memory_in_words
 from .._quantization import UNQUANTIZED
-from . import catalogue, hub, inventory, sources
-from .fit import chips, drafters
-from .fit.candidate import DEFAULT_CONTEXT, Candidate, preferred_widths, stored_quantization
-from .fit.drafters import LOOKUP, Option
+from . import catalogue, drafting, inventory, sources
+from .drafters import LOOKUP
+from .drafting import Chooser, Drafting
+from .fit import chips
+from .fit.fit import DEFAULT_CONTEXT, Fit, preferred_widths, stored_quantization
 from .fit.footprint import Footprint, with_float_layers
-from .sources import Source, Step
+from .sources import Step, Supply
 
-Settings = dict[str, Any]  # These are `load`'s keywords.
 UNITS = {"GB": 10**9, "MB": 10**6, "kB": 10**3}
 
 
 @dataclass(frozen=True)
-class Drafting:
-    label: str
-    draft_model: Any = None
-    steps: tuple[Step, ...] = ()
-    is_optional: bool = False  # The user did not ask for this drafter, so the model runs even if it cannot be had.
-
-
-BY_LOOKUP = Drafting("text lookup")
-
-
-@dataclass(frozen=True)
 class Route:
-    target: Source
-    drafting: Drafting
-    dtype: str | None
-    settings: Settings
+    """What is about to run, and the steps that get it."""
 
-    @property
-    def steps(self) -> tuple[Step, ...]:
-        return self.target.steps + self.drafting.steps
+    summary: str
+    steps: tuple[Step, ...]
 
     @property
     def download_bytes(self) -> int:
         return sum(step.download_bytes for step in self.steps)
 
-    def summary(self) -> str:
-        bits = inventory.bits_of(self.target.config)
-        width = "" if bits in (None, UNQUANTIZED) else f" at {bits} bits"
-        dtype = f" in {self.dtype}" if self.dtype else ""
-        drafter = "" if self.settings.get("method") == "none" else f", drafting with {self.drafting.label}"
-        return f"{self.target.name}{width}{dtype}{drafter}"
 
-    def follow(self) -> Settings:
-        """Takes the steps, and returns settings that name only folders, so that loading needs no network."""
-        for step in self.target.steps:
-            step.take()
-        draft_model = self.drafting.draft_model
-        try:
-            for step in self.drafting.steps:
-                step.take()
-        except MlxspecError as error:
-            if not self.drafting.is_optional:
-                raise
-            log.warning(f"Going on without {self.drafting.label}. {error}")
-            draft_model = None
-        return self.settings | {"model": str(self.target.folder), "draft_model": draft_model, "dtype": self.dtype}
+Ask = Callable[[Route], bool]  # It shows a route to the user, and returns whether its steps may be taken.
 
 
 def size_in_words(nbytes: int) -> str:
@@ -75,126 +53,154 @@ def size_in_words(nbytes: int) -> str:
     return f"{math.ceil(10 * nbytes / UNITS[unit]) / 10:.1f} {unit}"
 
 
-def _candidate(source: Source, machine: chips.Machine, settings: Settings) -> Candidate | None:
-    """Returns None for a model with code of its own, whose memory cannot be planned."""
-    if format_of(source.config):
-        raise MlxspecError(f"{source.name} is a draft head. Give it as --draft-model, after the name of its target.")
-    language_model.require_supported(source.config, source.name, bool(settings.get("trust_remote_code")))
-    if source.config.get("model_file"):
-        return None
-    prefill_step = settings.get("prefill_step_size", Options().prefill_step_size)
-    footprint = Footprint(with_float_layers(source.config, source.folder), source.name, machine, prefill_step)
-    context = min(DEFAULT_CONTEXT, footprint.context_length, settings.get("max_context") or DEFAULT_CONTEXT)
-    return Candidate(footprint, stored_quantization(source.config, source.name), context)
+def resolve(config: LoadConfig, ask: Ask | None = None, ranks: mx.distributed.Group | None = None) -> Resolved:
+    """Before `ask` agrees, only configs, indexes and the headers of shards are downloaded.
+
+    Without it, a short name or a Hub id fetches what it needs, and a folder makes do with what is on disk.
+    """
+    machine = chips.machine(None, None, config.backend)
+    if not isinstance(config.model, str | os.PathLike):
+        return _of_loaded_model(config)
+    if ranks and ranks.rank() > 0:  # Only the first rank drafts.
+        config = config.without_drafter()
+    target, fit = (_target_to_shard(config), None) if ranks else _target(machine, config)
+    # The ranks may be different Macs, and must agree on the type.
+    is_cast = not ranks and machine.prefers_float16(target.config)
+    dtype = config.dtype or ("float16" if is_cast else None)
+
+    is_folder = os.path.exists(os.path.expanduser(config.model))
+    chooser = Chooser(target, fit, config, may_download=ask is not None or not is_folder)
+    ways = iter(chooser)
+    first = next(ways)
+
+    def agrees(way: Drafting, steps: tuple[Step, ...]) -> bool:
+        route = Route(_summary(target, dtype, way, config), steps)
+        if ask:
+            return ask(route)
+        if catalogue.by_short_name(config.model) or dtype != config.dtype or (way.known and way.known.id):
+            log.info(f"Using {route.summary}.")
+        return True
+
+    if not agrees(first, target.steps + first.steps):
+        raise MlxspecError("No weights were downloaded. Answer y, or pass --yes.")
+    for step in target.steps:
+        step.take()
+    for way in chain([first], ways):
+        if way is not first and way.steps and not agrees(way, way.steps):
+            chooser.may_download = False
+            continue
+        with passing_over(way.label, config):
+            way.get()
+            break
+    chooser.may_download = False
+    memory = fit.needs(way.described(config.method)) if fit else None
+    return Resolved(config, target.name, target.folder, dtype, _at_hand(way, ways), memory, ranks)
 
 
-def _too_large(source: Source, candidate: Candidate) -> str:
-    return (
-        f"At {candidate.bits} bits, {source.name} needs {candidate.memory(LOOKUP) / 1e9:.2f} GB with "
-        f"{candidate.context:,} tokens of context, and a model can have {candidate.room / 1e9:.2f} GB here."
-    )
+def resolve_drafter(name: str, config: LoadConfig) -> LocalDrafter:
+    """Resolves a further drafter, as `resolve` would if it were the config's `draft_model`."""
+    way = drafting.named(name, config)
+    way.get()
+    assert way.drafter is not None
+    return way.drafter
 
 
-def _exact(source: Source, machine: chips.Machine, settings: Settings) -> tuple[Source, Candidate | None]:
-    """Weights that the user named are taken even if they do not fit well."""
-    candidate = _candidate(source, machine, settings)
-    if candidate and candidate.weights.nbytes > machine.memory:
-        raise MlxspecError(f"{_too_large(source, candidate)} `mlxspec plan` lists the models that fit.")
-    if candidate and not candidate.fits(LOOKUP):
-        log.warning(f"{_too_large(source, candidate)} It may be very slow.")
-    return source, candidate
+def _at_hand(chosen: Drafting, others: Iterator[Drafting]) -> tuple[LocalDrafter, ...]:
+    """Returns the chosen drafter, and those that can stand in for it as they are."""
+    ways = [chosen, *(way for way in others if not way.steps)]
+    return tuple(way.drafter for way in ways if way.drafter)
 
 
-def _target(name: str, machine: chips.Machine, settings: Settings) -> tuple[Source, Candidate | None]:
+def _of_loaded_model(config: LoadConfig) -> Resolved:
+    if config.adapter_path is not None:
+        raise MlxspecError("adapter_path needs a folder or a Hub id. Give it to mlx_lm.load instead.")
+    network, tokenizer = config.model[:2] if isinstance(config.model, tuple) else (config.model, None)
+    target = language_model.from_objects(network, tokenizer)
+    way = drafting.for_loaded_model(target.name, target.config, config)
+    way.get()
+    return Resolved(config, target.name, target, config.dtype, _at_hand(way, iter([])))
+
+
+def _summary(target: Supply, dtype: str | None, way: Drafting, config: LoadConfig) -> str:
+    bits = inventory.bits_of(target.config)
+    width = "" if bits in (None, UNQUANTIZED) else f" at {bits} bits"
+    cast = f" in {dtype}" if dtype else ""
+    drafter = "" if config.method == "none" else f", drafting with {way.label}"
+    return f"{target.name}{width}{cast}{drafter}"
+
+
+def _target(machine: chips.Machine, config: LoadConfig) -> tuple[Supply, Fit | None]:
     """A short name with no width gets the first version that fits."""
-    short = catalogue.by_short_name(name)
+    short = catalogue.by_short_name(config.model)
     if short is None:
-        return _exact(sources.model(name, bool(settings.get("trust_remote_code"))), machine, settings)
-    versions = sources.versions(short, preferred_widths(machine))
-    if short.bits:
-        return _exact(next(versions), machine, settings)
-    for source in versions:
-        candidate = _candidate(source, machine, settings)
-        if candidate is None or candidate.fits(LOOKUP):
-            return source, candidate
-        exact_name = f"{catalogue.short_name(short.entry)}-{candidate.bits}bit"
-        log.info(f"{_too_large(source, candidate)} To try it anyway, name {exact_name}.")
-    raise MlxspecError(f"{name} does not fit this machine. `mlxspec plan` lists the models that do.")
+        return _exact(sources.model(os.fspath(config.model), config.trust_remote_code), machine, config)
+    for version in sources.versions(short, preferred_widths(machine)):
+        if version.folder is None:
+            _suggest_namesake(short)
+        supply = sources.of_version(short.entry, version)
+        if short.bits:
+            return _exact(supply, machine, config)
+        fit = _fit(supply, machine, config)
+        if fit is None or fit.fits(LOOKUP):
+            return supply, fit
+        log.info(f"{_too_large(supply, fit)} To try it anyway, name {catalogue.short_name(short.entry)}-{fit.bits}bit.")
+    raise MlxspecError(f"{config.model} does not fit this machine. `mlxspec plan` lists the models that do.")
 
 
-def _named_drafter(name: Any, settings: Settings) -> Drafting:
-    """`name` is anything that `load` takes as `draft_model`."""
-    if not isinstance(name, str):
-        return Drafting("the given drafter", name)
-    if catalogue.shipped(name) != name or hub.is_local(name):
-        return Drafting(name, name)
-    source = sources.drafter(name, settings.get("method", "auto"), bool(settings.get("trust_remote_code")))
-    return Drafting(source.name, str(source.folder), source.steps)
+def _suggest_namesake(short: catalogue.ShortName) -> None:
+    if others := inventory.namesakes(short.entry):
+        log.info(f"{others[0].name} is on disk, and may be another model of the same name. To use it, name it in full.")
 
 
-def _drafting_with(option: Option, target: Source, settings: Settings) -> Drafting:
-    if option.id is None:
-        return Drafting("its MTP head", None, (sources.lost_head(target),) if option.needs_add_head else ())
-    # A draft model is quantized like any other known model, which its short name brings about.
-    entry = catalogue.by_name(option.id) if option.method == "draft-model" else None
-    return _named_drafter(catalogue.short_name(entry) if entry else option.id, settings)
-
-
-def _has_room(option: Option, candidate: Candidate | None) -> bool:
-    is_loaded_anyway = option.id is None and option.is_at_hand  # This is the model's own head.
-    return is_loaded_anyway or candidate is None or candidate.fits(option)
-
-
-def _drafting(target: Source, candidate: Candidate | None, settings: Settings) -> Drafting:
-    method = settings.get("method", "auto")
-    given = settings.get("draft_model")
-    if method in ("none", *LOOKUPS):
-        return replace(BY_LOOKUP, draft_model=given)  # Loading warns if one is given.
-    if given is not None:
-        return _named_drafter(given, settings)
-    options = drafters.at_hand_first(drafters.known(target.name, target.folder, target.config, target.has_head))
-    if method != "auto":
-        if option := next((option for option in options if option.method == method), None):
-            return _drafting_with(option, target, settings)
+def _exact(supply: Supply, machine: chips.Machine, config: LoadConfig) -> tuple[Supply, Fit | None]:
+    """Weights that the user named are taken even if they do not fit well."""
+    fit = _fit(supply, machine, config)
+    if supply.steps and (entry := catalogue.by_id(str(config.model))):
+        log.info(f"These are the original weights. The name {catalogue.short_name(entry)} gets them quantized.")
+    size = fit.weights.nbytes if fit else supply.stored_bytes
+    if size > machine.memory:
         raise MlxspecError(
-            f"No {method} drafter is known for {target.name}. Give --draft-model, or leave out --method."
+            f"{supply.name} needs {size / 1e9:.1f} GB for its weights, and this machine has "
+            f"{memory_in_words(int(machine.memory))} of memory. Use a smaller model, or fewer bits from "
+            "`mlxspec convert -q`. `mlxspec plan` lists what fits."
         )
-    fitting = [option for option in options if _has_room(option, candidate)]
-    if options and options[0] not in fitting:
-        log.info(f"There is no room for the {options[0].method} drafter beside this model.")
-    for option in fitting:
-        try:
-            drafting = _drafting_with(option, target, settings)
-        except MlxspecError as error:
-            log.warning(f"Passing over the {option.method} drafter. {error}")
-        else:
-            return replace(drafting, is_optional=True)
-    return BY_LOOKUP
+    if fit and not fit.fits(LOOKUP):
+        raised = "" if machine.on_cpu else ", or raise iogpu.wired_limit_mb with sysctl"
+        log.warning(f"{_too_large(supply, fit)} It may be very slow. Use fewer bits or --kv-bits{raised}.")
+    return supply, fit
 
 
-def choose(settings: Settings) -> Route:
-    """Nothing is downloaded yet but configs, indexes and the headers of shards."""
-    machine = chips.machine(None, None, settings.get("backend", "auto"))
-    target, candidate = _target(settings["model"], machine, settings)
-    dtype = settings.get("dtype") or ("float16" if machine.prefers_float16(target.config) else None)
-    return Route(target, _drafting(target, candidate, settings), dtype, settings)
+def _target_to_shard(config: LoadConfig) -> Supply:
+    """Every rank must have the same weights, whatever else is on its disk."""
+    if config.adapter_path:
+        raise MlxspecError("An adapter cannot be sharded. Merge it into the model first, with mlx_lm.fuse.")
+    supply = sources.model(catalogue.published(config.model), config.trust_remote_code)
+    _require_target(supply, config)
+    return supply
 
 
-def resolved(settings: Settings) -> Settings:
-    """Returns the settings with folders in place of short names, after fetching what those need."""
-    name = settings.get("model")
-    if catalogue.by_short_name(name):
-        route = choose(settings)
-        log.info(f"{name} is {route.summary()}.")
-        return route.follow()
-    if catalogue.by_short_name(settings.get("draft_model")):
-        drafting = _named_drafter(settings["draft_model"], settings)
-        for step in drafting.steps:
-            step.take()
-        return settings | {"draft_model": drafting.draft_model}
-    return settings
+def _require_target(supply: Supply, config: LoadConfig) -> None:
+    if format_of(supply.config):
+        raise OptionError(
+            "model", f"{supply.name} is a draft head. Name its target, and give it as {{}}.", "draft_model"
+        )
+    language_model.require_supported(supply.config, supply.name, config.trust_remote_code)
 
 
-def model_alone(name: str) -> str:
-    """Returns the folder of a short name's weights, with no drafter fetched, and any other name as it is."""
-    return resolved({"model": name, "method": "none"})["model"]
+def _fit(supply: Supply, machine: chips.Machine, config: LoadConfig) -> Fit | None:
+    """Returns None for a model whose config does not tell its memory, such as one with code of its own."""
+    _require_target(supply, config)
+    if supply.config.get("model_file") or inventory.bits_of(supply.config) is None:
+        return None
+    with suppress(MlxspecError):  # If the config is broken, opening the model says so.
+        footprint = Footprint(with_float_layers(supply.config, supply.folder), supply.name, machine)
+        context = min(DEFAULT_CONTEXT, config.max_context or footprint.context_length)
+        return Fit(footprint, stored_quantization(supply.config, supply.name), context, config.options)
+    return None
+
+
+def _too_large(supply: Supply, fit: Fit) -> str:
+    return (
+        f"At {fit.bits} bits, {supply.name} needs {fit.memory(LOOKUP) / 1e9:.2f} GB with "
+        f"{fit.context:,} tokens of context, and a model can have {fit.room / 1e9:.2f} GB here."
+    )

@@ -1,24 +1,23 @@
 """Ways to get a checkpoint onto this disk. Each is sized first, so that the user can be asked before it starts."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from huggingface_hub.utils import tqdm
 
-from .._checkpoint import layout
-from .._checkpoint.language_model import read_config
+from .._checkpoint import files, layout
+from .._checkpoint.files import read_config
 from .._drafters.mtp import files as mtp_files
 from .._errors import MlxspecError, log, silenced
 from .._model.config import Config
 from .._progress import Progress
 from .._quantization import UNQUANTIZED, Quantization
-from . import catalogue, fetch, hub, inventory, remote
+from . import catalogue, drafter_files, drafters, hub, inventory, remote
 from .convert.add_head import add_head, fetched_tensors
 from .convert.convert import convert
-from .fit import drafters
-from .fit.candidate import GROUP_SIZE
+from .fit.fit import GROUP_SIZE
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,13 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Source:
+class Supply:
     """A checkpoint, which is whole in `folder` once its steps have been taken."""
 
     name: str
     folder: Path
     config: Config
+    stored_bytes: int = 0
     has_head: bool = False
     steps: tuple[Step, ...] = ()
 
@@ -51,9 +51,10 @@ def _bar(label: str) -> Iterator[Progress]:
         yield show
 
 
-def on_disk(name: str, folder: Path) -> Source:
+def on_disk(name: str, folder: Path) -> Supply:
     config = read_config(folder, name)
-    return Source(name, folder, config, drafters.has_own_head(str(folder), folder, config))
+    size = sum(path.stat().st_size for path in files.weight_files(folder) if path.exists())
+    return Supply(name, folder, config, size, files.is_complete(folder) and drafters.has_own_head(folder, config))
 
 
 def _download(listing: hub.Listing, small: list[str], weights: list[str], size: int) -> Step:
@@ -65,7 +66,7 @@ def _download(listing: hub.Listing, small: list[str], weights: list[str], size: 
     return Step(f"Download {listing.name}", size, take)
 
 
-def _model_on_the_hub(name: str, with_code: bool) -> Source:
+def _model_on_the_hub(name: str, with_code: bool) -> Supply:
     listing = hub.listing(name)
     small = listing.small_files(with_code)
     size = listing.missing_bytes(small)
@@ -75,32 +76,35 @@ def _model_on_the_hub(name: str, with_code: bool) -> Source:
         raise MlxspecError(f"{name} has no safetensors weights. Use a safetensors copy of the model.")
     has_head = mtp_files.declares_head(config) and _publishes_head(listing, config)
     step = _download(listing, small, weights, size + listing.missing_bytes(weights))
-    return Source(name, listing.folder, config, has_head, (step,))
+    return Supply(name, listing.folder, config, sum(listing.sizes[file] for file in weights), has_head, (step,))
 
 
 def _publishes_head(listing: hub.Listing, config: Config) -> bool:
     """Without an index to go by, an original is taken to have its head, and a conversion to have dropped it."""
-    if layout.side_files(listing.sizes) or mtp_files.added_head_path(listing.repo).exists():
+    if layout.side_files(listing.sizes) or inventory.added_head_path(listing.repo).exists():
         return True
     if weight_map := listing.weight_map():
         return any(map(mtp_files.is_head_tensor(config), weight_map))
     return "quantization" not in config
 
 
-def model(name: str, with_code: bool = False) -> Source:
+def model(name: str, with_code: bool = False) -> Supply:
     """Returns the model that a folder or a Hub id holds. The Hub is not asked about one that is whole in the cache."""
     if hub.is_local(name):
-        return on_disk(name, hub.fetch(name))
+        return on_disk(hub.known_as(name), hub.fetch(name))
     folder = hub.cached(name)
-    if folder and inventory.is_whole_model(folder):
-        source = on_disk(name, folder)
-        code = source.config.get("model_file")
-        if not (with_code and code) or (folder / code).exists():
-            return source
-    return _model_on_the_hub(name, with_code)
+    if folder is None or not inventory.is_whole_model(folder):
+        return _model_on_the_hub(name, with_code)
+    # Other tools leave out a head's side files, and we leave out code until it is trusted.
+    published = hub.file_names(name, folder)
+    extras = layout.side_files(published) + layout.matching(published, layout.CODE if with_code else [])
+    if not all((folder / file).exists() for file in extras):
+        with suppress(MlxspecError):
+            return _model_on_the_hub(name, with_code)
+    return on_disk(name, folder)
 
 
-def _quantized(original: Source, entry: catalogue.Entry, bits: int) -> Source:
+def _quantized(original: Supply, entry: catalogue.Entry, bits: int) -> Supply:
     quantization = Quantization(GROUP_SIZE, bits)
     folder = inventory.converted_folder(entry["id"], bits)
 
@@ -115,57 +119,77 @@ def _quantized(original: Source, entry: catalogue.Entry, bits: int) -> Source:
     return replace(original, folder=folder, config=config, steps=(*original.steps, step))
 
 
-def _at_width(entry: catalogue.Entry, bits: int, original: inventory.Copy | None) -> Source:
-    """An original on disk needs no download, and a published conversion needs a much smaller one."""
-    if original:
-        return _quantized(on_disk(original.name, original.folder), entry, bits)
-    if published := catalogue.conversion(entry, bits):
-        try:
-            return model(published)
-        except MlxspecError as error:
-            if not hub.is_not_found(error):
-                raise
-            log.warning(f"The Hub does not have {published}, so the original is needed.")
-    source = model(entry["id"])
-    return source if bits == UNQUANTIZED else _quantized(source, entry, bits)
+@dataclass(frozen=True)
+class Version:
+    """A known model at one width, and what that is taken or made from."""
+
+    bits: int
+    name: str
+    folder: Path | None = None  # This is None if it is not on disk.
 
 
-def versions(short: catalogue.ShortName, widths: list[int]) -> Iterator[Source]:
-    """Yields a known model's conversions on disk, and then one at each of `widths`; or only the width in its name."""
-    copies = inventory.usable_copies(short.entry)
-    original = next((copy for copy in copies if inventory.bits_of(copy.config) == UNQUANTIZED), None)
-    seen = set()
-    for copy in copies:
-        bits = inventory.bits_of(copy.config)
-        if bits == short.bits or (short.bits is None and bits != UNQUANTIZED):
-            seen.add(bits)
-            yield on_disk(short.entry["id"] if copy.store == inventory.CONVERTED else copy.name, copy.folder)
-    for bits in [short.bits] if short.bits else widths:
-        if bits not in seen:
-            yield _at_width(short.entry, bits, original)
+def versions(short: catalogue.ShortName, widths: list[int]) -> list[Version]:
+    """Returns a known model's conversions on disk, and then one at each of `widths`; or only the width in its name.
+
+    An original on disk needs no download, and a published conversion needs a much smaller one. No network is used.
+    """
+    entry = short.entry
+    here: dict[int, Version] = {}
+    for copy in inventory.usable_copies(entry):
+        bits = inventory.bits_of(copy.config) or UNQUANTIZED
+        name = entry["id"] if copy.store == inventory.CONVERTED else copy.name
+        here.setdefault(bits, Version(bits, name, copy.folder))
+
+    def at(bits: int) -> Version:
+        if source := here.get(bits) or here.get(UNQUANTIZED):
+            return replace(source, bits=bits)
+        return Version(bits, catalogue.conversion(entry, bits) or entry["id"])
+
+    wanted = [short.bits] if short.bits else [*(bits for bits in here if bits != UNQUANTIZED), *widths]
+    return [at(bits) for bits in dict.fromkeys(wanted)]
 
 
-def drafter(name: str, method: str, with_code: bool = False) -> Source:
+def of_version(entry: catalogue.Entry, version: Version) -> Supply:
+    try:
+        supply = on_disk(version.name, version.folder) if version.folder else model(version.name)
+    except MlxspecError as error:
+        if version.name == entry["id"] or not hub.is_not_found(error):
+            raise
+        log.warning(f"The Hub does not have {version.name}, so the original is needed.")
+        supply = model(entry["id"])
+    is_original = inventory.bits_of(supply.config) in (None, UNQUANTIZED)
+    return _quantized(supply, entry, version.bits) if is_original and version.bits != UNQUANTIZED else supply
+
+
+def drafter(name: str, method: str, with_code: bool = False) -> Supply:
     """Returns whatever `--draft-model` names on the Hub or by a short name."""
     if short := catalogue.by_short_name(name):
-        return next(versions(short, [4]))
+        return of_version(short.entry, versions(short, [4])[0])
     folder = hub.cached(name)
     if folder and inventory.is_whole_drafter(folder):
-        return Source(name, folder, read_config(folder, name))
-    listing = hub.listing(name)
-    configs = layout.matching(listing.sizes, fetch.CONFIGS)
+        return Supply(name, folder, read_config(folder, name))
+    try:
+        listing = hub.listing(name)
+    except MlxspecError:
+        if folder and method == "mtp":  # Only the shards that hold the head were fetched.
+            return Supply(name, folder, read_config(folder, name))
+        raise
+    configs = layout.matching(listing.sizes, drafter_files.CONFIGS)
     size = listing.missing_bytes(configs)
-    config = read_config(listing.preview(configs), name)
-    small, weights = fetch.wanted_files(listing, method, with_code)
+    config = read_config(listing.preview(configs), name) if configs else {}
+    small, weights = drafter_files.wanted_files(listing, method, with_code)
     step = _download(listing, small, weights, size + listing.missing_bytes(small + weights))
-    return Source(name, listing.folder, config, steps=(step,))
+    return Supply(name, listing.folder, config, steps=(step,))
 
 
-def lost_head(target: Source) -> Step:
-    """Returns the step that gives a conversion back its MTP head."""
+def head_origin(target: Supply) -> str | None:
+    """Returns the repository that a conversion's lost MTP head can be fetched from."""
     origin = catalogue.origin(target.name, target.folder)
-    if origin is None or origin == hub.split(target.name)[0]:
-        raise MlxspecError(f"{target.name} has lost its MTP head. `mlxspec add-head --hf-path ORIGINAL` fetches it.")
+    return None if origin == hub.split(target.name)[0] else origin
+
+
+def lost_head(target: Supply, origin: str) -> Step:
+    """Returns the step that gives a conversion back its MTP head."""
     cached = hub.cached(origin)
     is_here = cached is not None and inventory.is_whole_model(cached)
 

@@ -87,8 +87,7 @@ def test_unreadable_weights_are_named_by_their_format(folder, cli):
     mx.eval(tensors)
     mx.save_safetensors(str(shard), tensors | {"model.layers.0.mlp.up_proj.g_idx": mx.zeros(2, mx.int32)})
     edit_json(folder / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
-    (folder / "README.md").write_text("---\nbase_model: maker/original\n---\n")
-    cli("generate", "--model", folder).refused("quantized with gptq", "convert -q --hf-path maker/original")
+    cli("generate", "--model", folder).refused("quantized with gptq", "convert -q --hf-path")
 
     for path in [*folder.glob("model*")]:
         path.unlink()

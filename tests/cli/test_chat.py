@@ -11,10 +11,10 @@ import pytest
 from support.tiny.agent import write_agent
 
 import mlxspec
+from mlxspec._api import load_core
 from mlxspec._cli import terminal
 from mlxspec._cli.chat import answer_once
 from mlxspec._engine.conversation import Conversation
-from mlxspec._engine.load import load_core
 
 REASONED = "I should look.</think>\n\nChecking."
 

@@ -9,9 +9,9 @@ from mlx_lm.sample_utils import make_logits_processors
 from support.oracles import PROMPT, intercept, plain, script, sequence_of
 
 import mlxspec
+from mlxspec._api import load_core
 from mlxspec._decode.round import Round
 from mlxspec._engine.conversation import Conversation
-from mlxspec._engine.load import load_core
 from mlxspec._model.kv import WindowCache
 
 

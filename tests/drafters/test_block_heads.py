@@ -25,6 +25,7 @@ from support.oracles import (
 from support.tiny import block_heads, language
 
 import mlxspec
+from mlxspec._api import load_core
 from mlxspec._backends.selection import top_k
 from mlxspec._decode.accept import rejection_sample
 from mlxspec._decode.candidates import Candidates
@@ -33,7 +34,6 @@ from mlxspec._decode.lattice import Lattice, draft_from
 from mlxspec._decode.sampling import Sampler
 from mlxspec._drafters.block import config as block_config
 from mlxspec._drafters.heads.head import parameters
-from mlxspec._engine.load import load_core
 from mlxspec._errors import WrongTargetError
 from mlxspec._model import kv
 from mlxspec._options import Options

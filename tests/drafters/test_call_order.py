@@ -12,6 +12,7 @@ import pytest
 from support.oracles import BACKENDS, PROMPT
 from support.tiny import block_heads, heads
 
+from mlxspec._api import load_core
 from mlxspec._decode import drafter_set
 from mlxspec._decode.draft import Budget
 from mlxspec._decode.loop import Decoder
@@ -19,7 +20,6 @@ from mlxspec._decode.policy import Policy
 from mlxspec._decode.round import Plan
 from mlxspec._decode.sampling import Sampler
 from mlxspec._drafters import cross_tokenizer
-from mlxspec._engine.load import load_core
 
 PAIRS = {
     "mtp": ("qwen3_5", None),

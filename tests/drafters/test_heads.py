@@ -23,9 +23,9 @@ from support.tiny import language
 
 import mlxspec
 from mlxspec._checkpoint.language_model import open_folder
-from mlxspec._drafters import pairing
+from mlxspec._config import LoadConfig
 from mlxspec._drafters.assistant import drafter as assistant
-from mlxspec._drafters.loading import DraftConfig
+from mlxspec._drafters.loading import LocalDrafter, open_drafter
 from mlxspec._drafters.mtp import drafter as mtp
 from mlxspec._drafters.vocabulary import whole
 from mlxspec._engine.conversation import Conversation
@@ -57,7 +57,7 @@ def test_draft_logits_match_the_reference_after_accepts_and_rejects(checkpoint, 
 def test_where_implementations_disagree_the_other_is_reachable(checkpoint, name, suffix):
     engine = load(checkpoint, name)
     target, drafter = (part and checkpoint(part) for part in PAIRS[name])
-    head = pairing.choose(open_folder(target, name), drafter, DraftConfig())[0].network
+    head = open_drafter(LocalDrafter(name, drafter), open_folder(target, name), LoadConfig()).network
     engine._core.target.adopt(head)
     if drafter:
         engine._core.methods[0] = assistant.method(head, engine._core.target, shift=1)
@@ -119,9 +119,10 @@ def assert_same(engine, tokens, expected, margin):
 def test_a_head_takes_its_targets_dtype(checkpoint, tmp_path, name):
     target = checkpoint(PAIRS[name][0], dtype="float16")
     source = checkpoint(name, bits=4, dtype="bfloat16")
-    candidate = pairing.choose(open_folder(target, name), source, DraftConfig("auto" if PAIRS[name][1] else "mtp"))[0]
-    candidate.finish(mlxspec.load(target, backend="stock", method="none")._core.target)
-    kinds = {array.dtype for _, array in tree_flatten(candidate.network.parameters())}
+    config = LoadConfig().updated(method="auto" if PAIRS[name][1] else "mtp")
+    opened = open_drafter(LocalDrafter(name, source), open_folder(target, name), config)
+    opened.finish(mlxspec.load(target, backend="stock", method="none")._core.target)
+    kinds = {array.dtype for _, array in tree_flatten(opened.network.parameters())}
     assert {kind for kind in kinds if mx.issubdtype(kind, mx.floating)} == {mx.float16}
 
 

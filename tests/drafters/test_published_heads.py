@@ -25,11 +25,11 @@ from support.oracles import (
 from support.tiny import heads
 
 import mlxspec
+from mlxspec._api import load_core
 from mlxspec._checkpoint import pickled
 from mlxspec._decode.draft import Budget
 from mlxspec._decode.sampling import Sampler
 from mlxspec._engine.conversation import Conversation
-from mlxspec._engine.load import load_core
 
 RAW = ["-p", bytes(PROMPT).decode(), "--ignore-chat-template", "-m", 12, "--json"]
 

@@ -10,12 +10,12 @@ import pytest
 from support.batching import Batch
 from support.oracles import END
 
+from mlxspec._api import load_core
 from mlxspec._decode.request import Status
 from mlxspec._engine import admission
 from mlxspec._engine.admission import Limits
 from mlxspec._engine.batching import fit_context
 from mlxspec._engine.conversation import generate
-from mlxspec._engine.load import load_core
 from mlxspec._errors import ContextLengthError, MlxspecError
 
 

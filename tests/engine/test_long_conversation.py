@@ -8,8 +8,8 @@ from support.conversations import SYSTEM, TOOLS, assistant, result, shared_lengt
 from support.dialects import model
 from support.oracles import END
 
+from mlxspec._api import load_core
 from mlxspec._engine.conversation import generate
-from mlxspec._engine.load import load_core
 
 TURNS, STEPS = 10, 5
 

@@ -20,8 +20,8 @@ from hypothesis import strategies as st
 from support.batching import Batch
 from support.oracles import END, linux_only
 
+from mlxspec._api import load_core
 from mlxspec._engine.conversation import generate
-from mlxspec._engine.load import load_core
 from mlxspec._engine.prompt_cache import backups, block_file, disk, prefix, tree
 from mlxspec._engine.prompt_cache.folder import CacheFolder
 from mlxspec._model import fingerprint

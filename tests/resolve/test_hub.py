@@ -44,19 +44,18 @@ def test_add_head_fetches_only_the_heads_tensors(hub, checkpoint, cli, tmp_path,
     cli("add-head", "--model", folder, "--hf-path", "maker/original").refused("already has a head")
 
 
-def test_a_hub_conversion_is_told_the_command_and_then_uses_the_head(hub, checkpoint, cli, tmp_path):
-    name = "mlx-community/Qwen3.6-27B-4bit"
+def test_a_folder_is_told_the_command_and_then_uses_the_head(hub, checkpoint, cli, tmp_path):
+    name = tmp_path / "Qwen3.6-27B-4bit"
     hub.repos["Qwen/Qwen3.6-27B"] = checkpoint("qwen3_5", shards=2)
-    hub.repos[name] = tmp_path / "converted"
-    mlx_lm.convert(str(checkpoint("qwen3_5")), str(hub.repos[name]), quantize=True)
+    mlx_lm.convert(str(checkpoint("qwen3_5")), str(name), quantize=True)
 
     first = cli("generate", "--model", name, "-m", 8, "--json")
-    assert first.json()["method"] == "ngram" and "Qwen/Qwen3.6-27B" not in hub.sent
+    assert first.json()["method"] == "ngram" and hub.requests == 0
     command = re.search(r"mlxspec (add-head .*)", first.err)[1].split()
     assert cli(*command).status == 0
     second = cli("generate", "--model", name, "-m", 8, "--json").json()
     assert (second["method"], second["tokens"]) == ("mtp", first.json()["tokens"])
-    assert "mtp.fc.scales" in mx.load(str(next((tmp_path / "our-cache").rglob("mtp.safetensors"))))
+    assert "mtp.fc.scales" in mx.load(str(name / "mtp.safetensors"))
 
 
 def test_add_head_refuses_what_it_cannot_use(hub, checkpoint, cli, tmp_path):
@@ -268,11 +267,11 @@ def test_add_head_replaces_a_hub_models_unusable_head(hub, lost, cli):
     assert_drafts_match(mlxspec.load("maker/converted", backend="stock"), reference("qwen3_5"))
 
 
-def test_a_known_drafter_is_named_but_not_downloaded(hub, checkpoint, cli):
-    hub.repos["mlx-community/gemma-4-31b-it-4bit"] = checkpoint("gemma4_dense")
-    outcome = cli("generate", "--model", "mlx-community/gemma-4-31b-it-4bit", "-m", 2)
+def test_a_folders_known_drafter_is_named_but_not_downloaded(hub, checkpoint, cli, tmp_path):
+    folder = shutil.copytree(checkpoint("gemma4_dense"), tmp_path / "gemma-4-31b-it-4bit")
+    outcome = cli("generate", "--model", folder, "-m", 2)
     assert re.search(r"--draft-model \S*gemma-4-31B-it-assistant", outcome.err)
-    assert list(hub.sent) == ["mlx-community/gemma-4-31b-it-4bit"]
+    assert hub.requests == 0
 
 
 def test_the_catalogue_covers_each_family_with_sources():

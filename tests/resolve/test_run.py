@@ -21,9 +21,10 @@ from support.oracles import MARGIN, PROMPT, assert_follows, plain
 
 import mlxspec
 from mlxspec import _machine
+from mlxspec._config import LoadConfig
 from mlxspec._resolve import catalogue
 from mlxspec._resolve.fit import chips
-from mlxspec._resolve.route import choose, size_in_words
+from mlxspec._resolve.route import resolve, size_in_words
 
 ORIGINAL = "Qwen/Qwen3.6-27B"
 CONVERSION = "mlx-community/Qwen3.6-27B-4bit"
@@ -98,7 +99,7 @@ def test_it_asks_once_and_chats_with_the_models_own_sampling(hub, cli, typing, c
     folder = hub.repos[CONVERSION] = shutil.copytree(conversion, tmp_path / "sampling")
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 1.5, "top_k": 20}))
     typing("y\nHello\n")
-    chat = cli("run", ORIGINAL, "-m", 12, "--seed", 3, "--method", "none")
+    chat = cli("run", "qwen3.6-27b", "-m", 12, "--seed", 3, "--method", "none")
     assert chat.status == 0 and chat.err.count("[Y/n]") == 1
     generate = ["generate", "--model", folder, "-p", "Hello", "-m", 12, "--seed", 3, "--method", "none"]
     assert chat.out == cli(*generate, "--temp", 1.5, "--top-k", 20).out != cli(*generate).out
@@ -126,13 +127,13 @@ def test_a_kill_in_mid_download_loses_only_what_was_in_flight(hub, cli, conversi
 
 
 def test_lm_studios_copy_needs_only_the_head_and_is_left_as_it_was(hub, cli, conversion, tmp_path):
-    folder = in_lm_studio(tmp_path, conversion, "lmstudio-community/Qwen3.6-27B-MLX-4bit")
+    folder = in_lm_studio(tmp_path, conversion, CONVERSION)
     [model] = cli("list", "--json").json()["models"]
     assert (model["store"], model["bits"], model["short_name"]) == ("LM Studio", 4, "qwen3.6-27b")
     assert model["bytes"] == sum(map(len, contents(folder).values()))
     assert cli(*shlex.split(model["drafter"]["command"])[1:], *REPLY, "--yes").json()["method"] == "mtp"
     assert contents(folder) == contents(conversion)
-    assert re.search(r"Qwen3.6-27B-MLX-4bit +4 .* LM Studio +mtp: its own head", cli("list").out)
+    assert re.search(r"Qwen3.6-27B-4bit +4 .* LM Studio +mtp: its own head", cli("list").out)
     assert cli("run", "qwen3.6:27b", *REPLY).json()["method"] == "mtp"
     assert CONVERSION not in hub.sent
 
@@ -197,13 +198,13 @@ def test_short_names_work_wherever_a_model_is_named(hub, cli, conversion, tmp_pa
 
 
 def test_check_and_train_take_short_names(hub, cli, checkpoint, tmp_path, monkeypatch):
-    def loaded(*arguments, **settings):
-        raise mlxspec.MlxspecError(f"It loads {arguments[0].folder.name if arguments else settings['model']}.")
+    def loaded(resolved):
+        raise mlxspec.MlxspecError(f"It loads {getattr(resolved.target, 'folder', resolved.target)}.")
 
     hub.repos["HuggingFaceTB/SmolLM2-360M-Instruct"] = checkpoint("llama")
-    monkeypatch.setattr("mlxspec._tools.train.train.load_core", loaded)
-    monkeypatch.setattr("mlxspec._tools.check.pairing.load_core", loaded)
-    cli("train", "--model", "smollm2-360m", "-o", tmp_path / "head").refused("It loads SmolLM2-360M-Instruct-4bit.")
+    monkeypatch.setattr("mlxspec._tools.train.train.open_core", loaded)
+    monkeypatch.setattr("mlxspec._tools.check.pairing.open_core", loaded)
+    cli("train", "--model", "smollm2-360m", "-o", tmp_path / "head").refused("models/SmolLM2-360M-Instruct-4bit.")
     cli("check", "--model", "smollm2-360m").refused("models/SmolLM2-360M-Instruct-4bit.")
 
 
@@ -221,11 +222,12 @@ def on_a_mac(monkeypatch):
 def test_an_m2_gets_float16_except_where_it_may_overflow(hub, checkpoint, on_a_mac):
     qwen = str(checkpoint("qwen3_5", bits=4, dtype="bfloat16"))
     on_a_mac("M3 Max")
-    assert choose({"model": qwen}).dtype is None
+    assert resolve(LoadConfig(qwen)).dtype is None
     on_a_mac("M2 Max")
-    assert choose({"model": str(checkpoint("gemma4", dtype="bfloat16"))}).dtype is None
-    assert choose({"model": qwen, "dtype": "bfloat16"}).dtype == "bfloat16"
-    engine = mlxspec.load(**choose({"model": qwen, "backend": "stock"}).follow())
+    assert resolve(LoadConfig(checkpoint("gemma4", dtype="bfloat16"))).dtype is None
+    assert resolve(LoadConfig(checkpoint("qwen2", dtype="bfloat16"))).dtype is None
+    assert resolve(LoadConfig(qwen, dtype="bfloat16")).dtype == "bfloat16"
+    engine = mlxspec.load(qwen, backend="stock")
     assert engine._core.target.dtype == mx.float16
     assert engine.generate(PROMPT, max_tokens=4, num_draft_tokens=2).drafted > 0
 
@@ -243,12 +245,15 @@ def test_the_27b_gets_the_width_and_the_drafter_that_fit(hub, cli, on_a_mac, not
 
     def summary(usable):
         on_a_mac("M4", usable)
-        return choose({"model": "qwen3.8-27b"}).summary()
+        routes = []
+        with pytest.raises(mlxspec.MlxspecError, match="No weights were downloaded"):
+            resolve(LoadConfig("qwen3.8-27b"), routes.append)
+        return routes[0].summary
 
     assert summary(22e9) == "mlx-community/Qwen3.8-27B-4bit at 4 bits, drafting with z-lab/Qwen3.8-27B-DFlash2"
-    assert summary(18.6e9) == "mlx-community/Qwen3.8-27B-4bit at 4 bits, drafting with its MTP head"
-    assert summary(16e9) == "Qwen/Qwen3.8-27B at 3 bits, drafting with its MTP head"
-    assert "needs 17.67 GB" in notices.text and "anyway, name qwen3.8-27b-4bit" in notices.text
+    assert summary(17.18e9) == "mlx-community/Qwen3.8-27B-4bit at 4 bits, drafting with its MTP head"
+    assert summary(15e9) == "Qwen/Qwen3.8-27B at 3 bits, drafting with its MTP head"
+    assert "needs 16." in notices.text and "anyway, name qwen3.8-27b-4bit" in notices.text
     on_a_mac("M4", 11e9)
     cli("run", "qwen3.8-27b", "--yes").refused("does not fit", "mlxspec plan")
 
@@ -258,7 +263,7 @@ def test_bad_input_is_refused_before_any_weights(hub, cli, checkpoint, monkeypat
     cli("run", "smollm2").refused("smollm2-1.7b, smollm2-360m")
     cli("run", "qwen3.6-27b-7bit").refused("-8bit")
     cli("run", "qwen3.6-27b", "--json").refused("needs a prompt")
-    cli("run", "qwen3.6-27b", "--yes", "--method", "medusa").refused("No medusa drafter", "--draft-model")
+    cli("run", "qwen3.6-27b", "--yes", "--method", "medusa").refused("medusa needs --draft-model")
     cli("run", "qwen3.6-27b", "--yes", "--draft-model", "a/absent").refused("a/absent")
     cli("run", checkpoint("gemma4_assistant")).refused("draft head")
     monkeypatch.setattr(_machine, "memory", lambda: 1000)

@@ -18,9 +18,9 @@ import pytest
 from support.oracles import PROMPT, plain
 from support.servers import serving, two_free_ports
 
+from mlxspec._api import load_core
 from mlxspec._chat.events import End
 from mlxspec._engine.conversation import generate
-from mlxspec._engine.load import load_core
 from mlxspec._errors import MlxspecError
 from mlxspec._serve.chat_request import ChatRequest, Refusal
 from mlxspec._serve.models import ServedModel

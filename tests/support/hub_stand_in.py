@@ -162,8 +162,7 @@ class Handler(BaseHTTPRequestHandler):
 def hide_models(monkeypatch, folder):
     """Moves the Hub's cache, our models and heads, and LM Studio's home under `folder`."""
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "hub-cache"))
-    for module in ("_drafters.mtp.files", "_resolve.inventory"):
-        monkeypatch.setattr(f"mlxspec.{module}.cache_folder", lambda: folder / "our-cache")
+    monkeypatch.setattr("mlxspec._resolve.inventory.cache_folder", lambda: folder / "our-cache")
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache_folder().parent))  # The CPU kernels must not be compiled again.
     monkeypatch.setenv("HOME", str(folder / "home"))
 

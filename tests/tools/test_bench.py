@@ -215,14 +215,15 @@ def test_llama_cpp_is_timed_through_its_own_benchmark(cli, command, tmp_path):
     cli(*command, *flags).refused("cannot load", "--gguf")
 
 
-def test_a_case_converts_its_models_and_marks_others_figures(cli, command, checkpoint, tmp_path, monkeypatch):
-    for name in ("smollm2", "qwen-27b-4bit", "qwen-27b-8bit", "gemma-31b", "qwen-32b"):
-        assert all(figure["source"].startswith("https://") for figure in cases.read(name).get("published", []))
-    case = {"model": str(checkpoint("qwen3_5")), "convert_to_bits": 4, "published": cases.read("qwen-32b")["published"]}
+def test_a_case_names_its_models_and_marks_others_figures(cli, command, checkpoint, monkeypatch):
+    for path in cases.FOLDER.glob("*.toml"):
+        case = cases.read(path.stem)
+        assert case.keys() <= {*cases.SETTINGS, "other_drafters", "published"}
+        assert all(figure["source"].startswith("https://") for figure in case.get("published", []))
+    case = {"model": str(checkpoint("qwen3_5")), "method": "mtp", "published": cases.read("qwen-32b")["published"]}
     monkeypatch.setattr(cases, "read", lambda _: case)
-    monkeypatch.setattr("mlxspec._resolve.inventory.cache_folder", lambda: tmp_path)
     out = cli("bench", "--case", "tiny", *command[5:], "--categories", "a", "--repeats", 1).out
-    assert "qwen3_5-4bit" in out and "mtp" in out and out.index("Published by others") < out.index("17.74")
+    assert "qwen3_5" in out and "mtp" in out and out.index("Published by others") < out.index("17.74")
 
 
 def test_padding_reaches_the_length_and_keeps_the_prompt(checkpoint):

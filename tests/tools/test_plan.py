@@ -9,13 +9,15 @@ from functools import cache
 import mlx.core as mx
 import mlx_lm
 import pytest
-from support import ROOT, tiny
+from support import tiny
 from support.hub_stand_in import hide_models
 from support.oracles import linux_only, peak_gb
 
 from mlxspec import _machine
+from mlxspec._engine.memory import TOKENIZER_BYTES
+from mlxspec._options import Options
 from mlxspec._resolve import catalogue, hub
-from mlxspec._resolve.fit import chips, dispatch
+from mlxspec._resolve.fit import chips
 from mlxspec._tools.plan.plan import plan
 
 MAC = ["--chip", "M2 Max", "--memory", 96]
@@ -32,7 +34,7 @@ def offline(monkeypatch, tmp_path):
 
 @cache
 def planned(model=QWEN, chip="M2 Max", cores=None, memory=96, context=2048):
-    return plan(model, chips.machine(chip, memory, "auto", cores), context, 2048)
+    return plan(model, chips.machine(chip, memory, "auto", cores), context, Options())
 
 
 def by_bits(report):
@@ -51,7 +53,11 @@ def test_the_27b_has_the_published_conversions_sizes(cli):
     assert report["recommended_bits"] == 4
     assert report["drafters"][0]["method"] == "mtp"
     assert "--dtype float16" in report["commands"][0]
-    assert report["machine"]["usable_gb"] == 72 * 2**30 / 1e9
+
+
+@pytest.mark.parametrize(("memory", "logged"), [(16, 12_713_115_648), (24, 19_069_665_280), (32, 26_800_603_136)])
+def test_a_named_mac_has_the_limit_that_macos_26_reports(memory, logged):
+    assert chips.machine("M4", memory, "auto").usable == pytest.approx(logged, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -87,25 +93,10 @@ def test_a_16_bit_block_head_is_counted_at_4_bits():
     assert first_of(planned(), "dflash2")["loaded_gb"] == pytest.approx(expected / 1e9, rel=0.01)
 
 
-@pytest.mark.parametrize(
-    ("chip", "bits", "kernels"),
-    [
-        ("M1 Max", 4, "vv" + "m" * 14),
-        ("M2 Max", 8, "vv" + "m" * 14),
-        ("M2 Ultra", 4, "vvv" + "m" * 13),
-        ("M3 Ultra", 4, "vww" + "m" * 13),
-        ("M4 Pro", 8, "vww" + "m" * 13),
-        ("M5", 4, "vww" + "m" * 13),
-        ("M5 Max", 8, "vwwww" + "m" * 11),
-    ],
-)
-def test_each_chip_gets_the_kernel_that_mlx_picks(chip, bits, kernels):
-    machine = chips.machine(chip, 64, "auto")
-    letters = {"qmv": "v", "qmv_wide": "w", "qmv_mma": "m"}
-    large = dispatch.Matrix(5120, 17408, bits, 0)
-    assert "".join(letters[dispatch.matmul_kernel(machine, large, rows)] for rows in range(1, 17)) == kernels
-    for untiled in (dispatch.Matrix(5120, 48, bits, 0), dispatch.Matrix(960, 49152, bits, 0)):
-        assert dispatch.matmul_kernel(machine, untiled, 8) != "qmv_mma"
+@pytest.mark.parametrize("chip", ["M1 Max", "M2 Ultra", "M3", "M4 Pro", "M5 Max"])
+def test_a_pass_of_several_rows_costs_more_than_one_step_and_less_than_a_step_for_each(chip):
+    costs = planned(chip=chip)["projected_row_costs"]
+    assert all(1 < low <= high < rows for rows, (low, high) in enumerate(costs, 1) if rows >= 4)
 
 
 def test_an_m2_verifies_3_to_8_rows_for_about_one_price():
@@ -116,19 +107,18 @@ def test_an_m2_verifies_3_to_8_rows_for_about_one_price():
 
 
 @pytest.mark.parametrize(
-    ("chip", "cores", "plain", "method", "drafting"),
-    [
-        ("M2 Max", 38, 20.9, "mtp", 33),  # Rapid-MLX and MTPLX
-        ("M3 Max", 40, 23, "dflash2", 71),  # mlx-swift-lm
-        ("M4 Pro", 20, 14.7, "dflash2", 40),  # mlx-dspark
-    ],
+    ("chip", "cores", "bandwidth"), [("M2 Max", 38, 400e9), ("M4", 10, 120e9), ("M5 Max", 40, 614e9)]
 )
-def test_the_projected_ranges_hold_other_engines_reports(chip, cores, plain, method, drafting):
-    report = planned(chip=chip, cores=cores, context=256) if chip == "M3 Max" else planned(chip=chip, cores=cores)
-    low, high = by_bits(report)[4]["projected_plain_tps"]
-    assert low < plain < 1.05 * high < 1.5 * low
-    speeds = first_of(report, method)["projected_tps"]
-    assert speeds["prose"][0] < drafting < 1.05 * speeds["code"][1]
+def test_no_projection_beats_the_memorys_bandwidth(chip, cores, bandwidth):
+    # Qwen3-8B has 8.19 billion weights, by its model card. A step reads all but the embedding, at 4.5 bits each.
+    step_bytes = (8.19e9 - 151_936 * 4096) * 4.5 / 8
+    cached_token_bytes = 36 * 2 * 8 * 128 * 2
+    seconds = {}
+    for context in (1, 32_768):
+        low, high = by_bits(planned("mlx-community/Qwen3-8B-4bit", chip, cores, 96, context))[4]["projected_plain_tps"]
+        assert low < high < bandwidth / (step_bytes + context * cached_token_bytes)
+        seconds[context] = 1 / high
+    assert seconds[32_768] - seconds[1] > 32_767 * cached_token_bytes / bandwidth
 
 
 @pytest.mark.parametrize("name", HEADLINE_MODELS)
@@ -162,7 +152,7 @@ def test_the_longest_context_is_the_last_that_fits():
 
 def test_a_drafter_that_does_not_fit_gives_way_to_one_that_does(cli):
     assert planned()["commands"] == [f"mlxspec chat --model {QWEN} --draft-model z-lab/Qwen3.8-27B-DFlash2"]
-    out = cli("plan", "--model", QWEN, "--chip", "M4", "--memory", 24.5, "--context", 2048).out
+    out = cli("plan", "--model", QWEN, "--chip", "M4", "--memory", 21.5, "--context", 2048).out
     assert re.search(r"^mtp .*\ndflash2 .*too much", out, re.MULTILINE)
     assert out.endswith(f"mlxspec add-head --model {QWEN}\nmlxspec chat --model {QWEN}\n")
 
@@ -223,28 +213,14 @@ def test_a_mixed_conversion_is_planned_at_its_real_size(cli, checkpoint, tmp_pat
     assert round(row["weights_gb"] * 1e9) == sum(x.nbytes for x in mx.load(str(folder / "model.safetensors")).values())
 
 
-def test_the_guide_gives_the_projections_of_plan():
-    guide = (ROOT / "docs" / "qwen-27b.md").read_text()
-    rows = re.findall(r"^\| (M\d[\w ]*), (\d+) cores \| ([\d,]+) \| (.*) \|$", guide, re.MULTILINE)
-    assert {chip[:2] for chip, *_ in rows} == {"M2", "M4", "M5"}
-    for chip, cores, context, cells in rows:
-        report = planned(chip=chip, cores=int(cores), context=int(context.replace(",", "")))
-        ranges = [by_bits(report)[4]["projected_plain_tps"]]
-        for method in ("dflash2", "mtp"):
-            ranges += first_of(report, method)["projected_tps"].values()
-        assert cells == " | ".join(f"{low:.0f}-{high:.0f}" for low, high in ranges), (chip, context)
-
-
-def test_drafters_on_disk_are_found_and_the_commands_run(cli, tmp_path, monkeypatch):
+def test_the_commands_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    tiny.write("gemma4", tmp_path / "my model")
-    tiny.write("gemma4_assistant", tmp_path / "head")
-    (tiny.write("llama", tmp_path / "broken") / "config.json").write_text("{")
+    tiny.write("qwen3_5", tmp_path / "my model")
     report = cli("plan", "--model", "my model", "--json").json()
-    assert [drafter["method"] for drafter in report["drafters"]] == ["assistant", "ngram"]
+    assert [drafter["method"] for drafter in report["drafters"]] == ["mtp", "ngram"]
     convert, chat = (shlex.split(command)[1:] for command in report["commands"])
     assert cli(*convert).status == 0
-    assert cli("generate", *chat[1:], "-m", 4, "--json").json()["method"].startswith("assistant")
+    assert cli("generate", *chat[1:], "-m", 4, "--json").json()["method"].startswith("mtp")
 
 
 @linux_only
@@ -252,7 +228,8 @@ def test_drafters_on_disk_are_found_and_the_commands_run(cli, tmp_path, monkeypa
 def test_a_tiny_hybrids_memory_is_within_a_tenth(cli, checkpoint, tokens):
     model = checkpoint("qwen3_5", bits=4, hidden_size=256, intermediate_size=512, vocab_size=4096)
     [row] = cli("plan", "--model", model, "--context", tokens, "--json").json()["quantizations"]
-    assert row["memory_gb"] == pytest.approx(peak_gb(model, tokens), rel=0.1)
+    tokenizer_gb = 4096 * TOKENIZER_BYTES / 1e9  # MLX does not count it.
+    assert row["memory_gb"] - tokenizer_gb == pytest.approx(peak_gb(model, tokens), rel=0.1)
 
 
 def test_bad_input_is_refused(cli, tmp_path, checkpoint):

@@ -18,8 +18,8 @@ from support.tiny import language
 
 from mlxspec import MlxspecError
 from mlxspec import _backends as backends
+from mlxspec._api import load_core
 from mlxspec._drafters.heads.layers import TargetShape
-from mlxspec._engine.load import load_core
 from mlxspec._model.model import FINAL
 from mlxspec._model.parts import find_trunk
 from mlxspec._tools.train import answers, collect, data, fit, ops, students, trainer

@@ -11,7 +11,9 @@ from support.tiny import block_heads, heads, language
 
 import mlxspec
 from mlxspec._checkpoint import language_model
-from mlxspec._engine.load import load_core
+from mlxspec._config import LoadConfig
+from mlxspec._engine.opening import open_core
+from mlxspec._engine.resolved import Resolved
 from mlxspec._model import parts
 from mlxspec._tools.train import collect, data, fit, ops, start, trainer
 from mlxspec._tools.train.answers import Example
@@ -65,8 +67,8 @@ def first_draft(model, head, backend=MLX_BACKEND):
 
 def students_logits(model, head, tokens, anchor, backend):
     source = language_model.open_folder(model, str(model), False)
-    loaded = start.Start(*start.find(str(head), None, False), source)
-    target = load_core(source, method="none", backend=backend).target
+    loaded = start.Start(*start.find(str(head), None, LoadConfig()), source)
+    target = open_core(Resolved(LoadConfig(backend=backend).without_drafter(), source.name, source)).target
     student = STUDENTS[loaded.kind.name](loaded.network, target)
     ops.prepare(student.network, ops.ops_for(target.backend), student.attend)
     for tap in student.taps:
@@ -200,7 +202,7 @@ def test_what_cannot_be_trained_is_refused_before_any_work(pair, checkpoint, cli
         cli(*fit_command(model, head), *flags).refused(*words)
         assert not (tmp_path / "head.training").exists()
 
-    monkeypatch.setattr("mlxspec._tools.train.train.load_core", None)
+    monkeypatch.setattr("mlxspec._tools.train.train.open_core", None)
     model, medusa = pair("medusa")
     refused(model, heads.write("eagle", tmp_path / "eagle"), "cannot be trained", "EAGLE-1")
     refused(model, heads.write("peagle_specforge", tmp_path / "peagle"), "cannot be trained", "mask rows")

@@ -8,15 +8,13 @@ from pathlib import Path
 import mlx.core as mx
 
 from ..._checkpoint import files
-from ..._machine import cache_folder
+from ..._checkpoint.layout import SIDE_FILE
 from ..._model.config import Config, text_config
-from ..._resolve import hub, lm_studio
 from ..heads.head import HeadCheckpoint, Tensors
 from ..heads.identity import FINGERPRINT_KEY, fingerprint
 from .network import FAMILIES
 from .norms import MEANS_KEY, means
 
-SIDE_FILE = "mtp.safetensors"  # mlx-lm loads only model*.safetensors, so it never sees this file.
 FINAL_NORM = re.compile(r"(model\.language_model|language_model\.model|model)\.norm\.weight")
 # Some checkpoints give the head copies of the target's matrices. It shares the target's instead.
 COPIES = ("embed_tokens.", "shared_head.head.", "lm_head.")
@@ -41,23 +39,16 @@ def is_head_tensor(config: Config) -> Callable[[str], bool]:
     return lambda name: bool((match := prefix.match(name)) and not name.startswith(COPIES, match.end()))
 
 
-def added_head_path(name: str) -> Path:
-    """Returns where `add-head` puts the head. The Hub's cache and LM Studio's folders are not ours to write in."""
-    name = hub.known_as(name)
-    if hub.is_local(name):
-        folder = Path(name).expanduser()
-        if not lm_studio.owns(folder):
-            return folder / SIDE_FILE
-        name = "/".join(["lm-studio", *folder.absolute().parts[-2:]])
-    return cache_folder() / "heads" / name.replace("/", "--") / SIDE_FILE
+def find(folder: Path, name: str, config: Config, added: Path | None = None) -> HeadCheckpoint | None:
+    """Returns the head that comes with a model. Only tensors count, since a config may declare a lost head.
 
-
-def find(folder: Path, name: str, config: Config) -> HeadCheckpoint | None:
-    """Returns the head that comes with a model. Only tensors count, since a config may declare a lost head."""
+    `added` is where `add-head` would have put one, if not in the folder.
+    """
     if config.get("model_type") not in FAMILIES:
         return None
     # What `add-head` wrote comes first, since it may be the replacement for a head that cannot be used.
-    if (added := added_head_path(name)).exists():
+    added = added or folder / SIDE_FILE
+    if added.exists():
         return HeadCheckpoint.read(str(added), config, [added])
     if paths := files.side_files(folder):
         return HeadCheckpoint.read(str(paths[0]), config, paths)

@@ -16,7 +16,7 @@ from ..._model.config import Config
 from ..._model.parts import find_trunk
 from ..._progress import Progress
 from ..._quantization import Quantization
-from .. import catalogue, hub, remote
+from .. import catalogue, hub, inventory, remote
 from .tensors import head_quantization, require_requantizable, shrink_head
 
 
@@ -50,7 +50,7 @@ def add_head(name: str, source: str | None, head_bits: int | None, progress: Pro
         raise MlxspecError(
             f"{model.config['model_type']} models have no MTP head. For those, use --draft-model with `generate`."
         )
-    destination = mtp_files.added_head_path(name)
+    destination = inventory.added_head_path(name)
     if destination.exists():
         raise MlxspecError(f"{name} already has a head, in {destination}. To replace it, delete that file first.")
     if present := _usable_head(model, folder):

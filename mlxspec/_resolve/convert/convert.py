@@ -20,7 +20,6 @@ from ..._drafters.heads.head import HeadCheckpoint, Tensors, parameters
 from ..._drafters.heads.head_format import HeadFormat
 from ..._drafters.mtp import files as mtp_files
 from ..._drafters.mtp.drafter import MTP
-from ..._drafters.pairing import lost_head
 from ..._drafters.registry import build_head, format_of, read_head
 from ..._errors import MlxspecError, log
 from ..._files import require_absent, staged
@@ -29,6 +28,7 @@ from ..._model.parts import cast, find_trunk
 from ..._progress import Progress
 from ..._quantization import Quantization
 from .. import hub
+from ..advice import lost_head
 from . import embedding, left_out
 from .tensors import (
     by_layer,
@@ -239,7 +239,7 @@ def _add_own_head(output: _Converted, model: LanguageModel, folder: Path, target
         require_requantizable(None, target.head_bits)
         if sides := files.side_files(folder):
             log.warning(f"{sides[0].name} is left out: mlxspec has no MTP head for {model.config['model_type']}.")
-        elif advice := lost_head(model):
+        elif advice := lost_head(model.name, folder, model.config):
             log.warning(advice)
         return set()
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ... import _backends as backends
 from ... import _machine
+from ..._engine.memory import PROCESS_BYTES, SYSTEM_SHARE
 from ..._errors import MlxspecError
 from ..._model.config import Config, text_config
 
@@ -38,9 +39,10 @@ UNKNOWN_MAC = {8: 100, 40: 600}
 CPU_BANDWIDTH = {0: 20, 1: 60}
 MAX_MEMORY_GB = 100_000
 GIB = 2**30
-RUNTIME_BYTES = 0.4e9  # Python and its libraries take this much.
-# These families are published in float16 too. Others, such as Gemma, may overflow it.
-SAFE_IN_FLOAT16 = ("qwen", "llama", "smollm")
+# By default macOS 26 keeps this share of the memory resident for the GPU, from so many GiB up, as public logs show.
+GPU_SHARES = {0: 2 / 3, 16: 0.74, 32: 0.78, 64: 0.81, 128: 0.84}
+# These families are published in float16 too. Others, such as Gemma and Qwen2, are known to overflow it.
+SAFE_IN_FLOAT16 = ("qwen3", "llama", "smollm")
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Machine:
     @property
     def room(self) -> float:
         """The bytes that a model, its drafter and their caches can have."""
-        return self.usable - RUNTIME_BYTES
+        return self.usable - PROCESS_BYTES
 
     def prefers_float16(self, config: Config) -> bool:
         """An M1 or M2 has no bfloat16 arithmetic. A config that states no type is taken to be bfloat16."""
@@ -128,9 +130,9 @@ def machine(chip: str | None, memory_gb: float | None, backend: str, gpu_cores: 
     working_set = _machine.gpu_memory()
     if chip is None and working_set is None:
         cpu_kernels = sys.platform == "linux" and backend == "auto"
-        return Machine(name, memory, 0.9 * memory, CPU_BANDWIDTH, on_cpu=True, cpu_kernels=cpu_kernels)
+        usable = int((1 - SYSTEM_SHARE) * memory)
+        return Machine(name, memory, usable, CPU_BANDWIDTH, on_cpu=True, cpu_kernels=cpu_kernels)
     if working_set and memory_gb is None:
         return Machine(known or name, memory, working_set, variants)
-    # By default macOS keeps two thirds of the memory resident for the GPU, or three quarters from 36 GB up.
-    share = 3 / 4 if memory >= 36 * GIB else 2 / 3
+    share = max(share for least, share in GPU_SHARES.items() if memory >= least * GIB)
     return Machine(known or name, memory, share * memory, variants)

@@ -7,8 +7,8 @@ from ..._drafters import vocabulary
 from ..._drafters.block.config import DSPARK_WINDOW
 from ..._drafters.heads import quantize
 from ..._quantization import UNQUANTIZED, Quantization
+from ..drafters import KnownDrafter
 from .dispatch import FOUR_BIT_BYTES, Matrix
-from .drafters import Option
 from .footprint import DrafterMemory, Footprint, Weights
 
 HEAD_QUANTIZATION = Quantization(quantize.GROUP_SIZE, quantize.DEFAULT_BITS)
@@ -72,29 +72,29 @@ def _as_matrix(width: int, nbytes: float, bits: int) -> Matrix:
     return Matrix(width, int(nbytes / weight_bytes / width), bits, nbytes)
 
 
-def _stored_bits(option: Option) -> int:
-    stored = (option.config or {}).get("quantization")
+def _stored_bits(drafter: KnownDrafter) -> int:
+    stored = (drafter.config or {}).get("quantization")
     bits = stored.get("bits") if isinstance(stored, dict) else None
     return bits if isinstance(bits, int) and bits > 0 else UNQUANTIZED
 
 
-def _setting(option: Option, key: str, default: int) -> int:
-    value = (option.config or {}).get(key)
+def _setting(drafter: KnownDrafter, key: str, default: int) -> int:
+    value = (drafter.config or {}).get(key)
     return value if isinstance(value, int) and value > 0 else default
 
 
-def _kv_numbers(option: Option, default: int) -> int:
+def _kv_numbers(drafter: KnownDrafter, default: int) -> int:
     """The numbers that one of the drafter's layers keeps for a token."""
-    heads = _setting(option, "num_attention_heads", 0)
+    heads = _setting(drafter, "num_attention_heads", 0)
     if not heads:
         return default
-    head_size = _setting(option, "head_dim", _setting(option, "hidden_size", 0) // heads)
-    return 2 * _setting(option, "num_key_value_heads", heads) * head_size
+    head_size = _setting(drafter, "head_dim", _setting(drafter, "hidden_size", 0) // heads)
+    return 2 * _setting(drafter, "num_key_value_heads", heads) * head_size
 
 
-def _loaded_head(model: Footprint, option: Option, stored_bytes: float) -> Matrix:
+def _loaded_head(model: Footprint, drafter: KnownDrafter, stored_bytes: float) -> Matrix:
     """A head that is stored in 16 bits is quantized as it loads."""
-    bits = _stored_bits(option)
+    bits = _stored_bits(drafter)
     if bits == UNQUANTIZED:
         return _as_matrix(model.width, stored_bytes / 2 * FOUR_BIT_BYTES, HEAD_QUANTIZATION.bits)
     return _as_matrix(model.width, stored_bytes, bits)
@@ -109,69 +109,69 @@ def _trimmed(output: Matrix, target: Weights) -> Matrix:
     return Matrix(output.inputs, rule.size, vocabulary.BITS, nbytes)
 
 
-def _block_head(model: Footprint, option: Option, output: Matrix) -> DrafterCost:
-    kind = BLOCK_KINDS[option.method]
-    layers = _setting(option, "num_hidden_layers", BLOCK_LAYERS)
-    tables = 2 * kind.tables * output.outputs * _setting(option, "selector_rank", TABLE_RANK)
-    if option.size:
-        tables = min(tables, option.size // 2)
-        head = _loaded_head(model, option, option.size - tables)
+def _block_head(model: Footprint, drafter: KnownDrafter, output: Matrix) -> DrafterCost:
+    kind = BLOCK_KINDS[drafter.method]
+    layers = _setting(drafter, "num_hidden_layers", BLOCK_LAYERS)
+    tables = 2 * kind.tables * output.outputs * _setting(drafter, "selector_rank", TABLE_RANK)
+    if drafter.size:
+        tables = min(tables, drafter.size // 2)
+        head = _loaded_head(model, drafter, drafter.size - tables)
     else:
         # A layer has an MLP that is about 3.4 times as wide, its attention, and a share of the input projection.
-        head = _loaded_head(model, option, 2 * layers * 13.5 * model.width**2)
-    token_bytes = layers * _kv_numbers(option, BLOCK_KV_NUMBERS) * model.activation_bytes
+        head = _loaded_head(model, drafter, 2 * layers * 13.5 * model.width**2)
+    token_bytes = layers * _kv_numbers(drafter, BLOCK_KV_NUMBERS) * model.activation_bytes
     # On a dense target a block head is outranked only if it is reported at about 3 tokens a round.
-    is_weak = option.outranked and not model.active_experts
+    is_weak = drafter.outranked and not model.active_experts
     return DrafterCost(
         memory=DrafterMemory(int(head.nbytes) + tables, token_bytes, kind.window),
         matrices=Counter([head, output]),
         layers=layers,
-        acceptance=ACCEPTANCE["dflash" if is_weak else option.method],
-        block_rows=min(_setting(option, "block_size", kind.rows), 16),
+        acceptance=ACCEPTANCE["dflash" if is_weak else drafter.method],
+        block_rows=min(_setting(drafter, "block_size", kind.rows), 16),
     )
 
 
-def _draft_model(model: Footprint, option: Option, target: Weights) -> DrafterCost:
-    nbytes = option.size or int(MODEL_SHARE * target.nbytes)
-    layers = _setting(option, "num_hidden_layers", model.layers // 2)
-    numbers = _kv_numbers(option, model.layer_token_bytes // model.activation_bytes // 2)
-    width = _setting(option, "hidden_size", model.width)
+def _draft_model(model: Footprint, drafter: KnownDrafter, target: Weights) -> DrafterCost:
+    nbytes = drafter.size or int(MODEL_SHARE * target.nbytes)
+    layers = _setting(drafter, "num_hidden_layers", model.layers // 2)
+    numbers = _kv_numbers(drafter, model.layer_token_bytes // model.activation_bytes // 2)
+    width = _setting(drafter, "hidden_size", model.width)
     memory = DrafterMemory(nbytes, layers * numbers * model.dtype.size)
-    matrices = Counter([_as_matrix(width, nbytes, _stored_bits(option))])
+    matrices = Counter([_as_matrix(width, nbytes, _stored_bits(drafter))])
     return DrafterCost(memory, matrices, layers, ACCEPTANCE["draft-model"])
 
 
-def _other_head(model: Footprint, option: Option, target: Weights, output: Matrix) -> DrafterCost:
+def _other_head(model: Footprint, drafter: KnownDrafter, target: Weights, output: Matrix) -> DrafterCost:
     parameters = sum(matrix.size for matrix in target.matrices.elements())
-    head = _loaded_head(model, option, option.size or 2 * HEAD_SHARE * parameters)
-    cost = _autoregressive(model, option, Weights(int(head.nbytes), Counter([head])), output)
-    if option.method in ("assistant", "medusa"):  # These keep no KV cache of their own.
+    head = _loaded_head(model, drafter, drafter.size or 2 * HEAD_SHARE * parameters)
+    cost = _autoregressive(model, drafter, Weights(int(head.nbytes), Counter([head])), output)
+    if drafter.method in ("assistant", "medusa"):  # These keep no KV cache of their own.
         cost = replace(cost, memory=DrafterMemory(cost.memory.weights))
-    if option.method in ("peagle", "medusa"):
-        cost = replace(cost, block_rows=8 if option.method == "peagle" else 1)
+    if drafter.method in ("peagle", "medusa"):
+        cost = replace(cost, block_rows=8 if drafter.method == "peagle" else 1)
     return cost
 
 
-def _autoregressive(model: Footprint, option: Option, head: Weights, output: Matrix) -> DrafterCost:
-    matrices = head.matrices if option.method in OWN_OUTPUT else head.matrices + Counter([output])
+def _autoregressive(model: Footprint, drafter: KnownDrafter, head: Weights, output: Matrix) -> DrafterCost:
+    matrices = head.matrices if drafter.method in OWN_OUTPUT else head.matrices + Counter([output])
     memory = DrafterMemory(head.nbytes, model.layer_token_bytes, has_lanes=True)
-    layers = _setting(option, "num_hidden_layers", 1) if option.method == "assistant" else 1
-    return DrafterCost(memory, matrices, layers, ACCEPTANCE.get(option.method, OTHER_HEADS))
+    layers = _setting(drafter, "num_hidden_layers", 1) if drafter.method == "assistant" else 1
+    return DrafterCost(memory, matrices, layers, ACCEPTANCE.get(drafter.method, OTHER_HEADS))
 
 
-def cost(model: Footprint, option: Option, target: Weights, quantization: Quantization | None) -> DrafterCost:
+def cost(model: Footprint, drafter: KnownDrafter, target: Weights, quantization: Quantization | None) -> DrafterCost:
     """Text lookup costs nothing, and no gain is projected for it: that depends wholly on the prompt."""
-    if option.method == "ngram":
+    if drafter.method == "ngram":
         return DrafterCost()
-    if option.method == "draft-model":
-        return _draft_model(model, option, target)
+    if drafter.method == "draft-model":
+        return _draft_model(model, drafter, target)
     if model.output is None:  # No head can draft for a model whose embedding cannot be found.
         return DrafterCost()
     output = model.matrix(model.output, quantization)
-    if option.method in BLOCK_KINDS:
-        return _block_head(model, option, output)
+    if drafter.method in BLOCK_KINDS:
+        return _block_head(model, drafter, output)
     output = _trimmed(output, target)
-    if option.id is None and model.head is not None:
+    if drafter.id is None and model.head is not None:
         # A conversion quantizes the head like its target.
-        return _autoregressive(model, option, model.weights(model.head, quantization or HEAD_QUANTIZATION), output)
-    return _other_head(model, option, target, output)
+        return _autoregressive(model, drafter, model.weights(model.head, quantization or HEAD_QUANTIZATION), output)
+    return _other_head(model, drafter, target, output)

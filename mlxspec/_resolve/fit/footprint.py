@@ -86,11 +86,10 @@ def with_float_layers(config: Config, folder: Path | None) -> Config:
 
 
 class Footprint:
-    def __init__(self, config: Config, name: str, machine: Machine, prefill_step: int) -> None:
+    def __init__(self, config: Config, name: str, machine: Machine) -> None:
         self.config = config
         self.text = text_config(config)
         self.machine = machine
-        self.prefill_step = min(prefill_step, CPU_PREFILL_STEP) if machine.cpu_kernels else prefill_step
         stated = self.text.get("dtype") or self.text.get("torch_dtype")
         self.dtype = mx.float32 if stated == "float32" else mx.bfloat16
         self.activation_bytes = 4 if machine.cpu_kernels else self.dtype.size
@@ -200,29 +199,29 @@ class Footprint:
             if layer.window is None:
                 total += (tokens + spare_rows(tokens)) * layer.numbers * number_bytes
             else:
-                rows = min(tokens, layer.window + self.prefill_step) + spare_rows(0)
+                rows = layer.visible(tokens) + spare_rows(0)
                 total += rows * layer.numbers * self.dtype.size
         return int(total)
 
-    def _score_bytes(self, layer: AttentionLayer, tokens: int) -> int:
+    def _score_bytes(self, layer: AttentionLayer, tokens: int, rows: int) -> int:
         """One layer's attention scores for a prefill chunk. The back end shrinks long contexts' chunks to a tile."""
         if self.machine.cpu_kernels:
             return 0
         backend = Backend() if self.machine.on_cpu else MetalBackend()
         shape = PrefillShape(self.query_heads, layer.head_size, self.activation_bytes, self.active_experts > 0)
         row_bytes = backend.score_bytes(shape) * layer.visible(tokens)
-        fewest_rows = backend.prefill_rows(shape, MAX_SCORE_BYTES, self.prefill_step)
-        return min(min(tokens, self.prefill_step) * row_bytes, max(MAX_SCORE_BYTES, fewest_rows * row_bytes))
+        fewest_rows = backend.prefill_rows(shape, MAX_SCORE_BYTES, rows)
+        return min(rows * row_bytes, max(MAX_SCORE_BYTES, fewest_rows * row_bytes))
 
-    def _attention_bytes(self, layer: AttentionLayer, tokens: int, kv_bits: int | None) -> int:
+    def _attention_bytes(self, layer: AttentionLayer, tokens: int, rows: int, kv_bits: int | None) -> int:
         # A prefill chunk attends to an unquantized copy of a quantized cache.
         is_quantized = kv_bits and self.quantizable and layer.window is None
         copy = tokens * layer.numbers * self.activation_bytes if is_quantized else 0
-        return self._score_bytes(layer, tokens) + copy
+        return self._score_bytes(layer, tokens, rows) + copy
 
-    def working_bytes(self, drafter: DrafterMemory, tokens: int, kv_bits: int | None = None) -> int:
+    def pass_bytes(self, drafter: DrafterMemory, tokens: int, chunk: int, kv_bits: int | None = None) -> int:
         """Besides the caches: what the pass over a prefill chunk holds at once, or later the head's lanes."""
-        rows = min(tokens, self.prefill_step)
+        rows = min(tokens, chunk, CPU_PREFILL_STEP if self.machine.cpu_kernels else chunk)
         inner = self.text.get("intermediate_size") or 4 * self.width
         inner = inner if isinstance(inner, int) else max(inner)
         mlp_row = (8 * inner + 12 * self.width) * self.activation_bytes
@@ -230,11 +229,10 @@ class Footprint:
         if self.machine.on_cpu:
             # Without Metal's kernel a recurrent layer runs token by token, and the states of a chunk pile up.
             mixer_row += max(self.states, default=0)
-        attention = max((self._attention_bytes(layer, tokens, kv_bits) for layer in set(self.attention)), default=0)
-        prefill = rows * max(mlp_row, mixer_row) + attention
+        kinds = set(self.attention)
+        attention = max((self._attention_bytes(layer, tokens, rows, kv_bits) for layer in kinds), default=0)
+        # A sliding window holds the chunk's rows besides its own.
+        beyond_windows = sum(min(rows, tokens - layer.visible(tokens)) * layer.numbers for layer in self.attention)
+        prefill = rows * max(mlp_row, mixer_row) + attention + beyond_windows * self.dtype.size
         lanes = (LANES - 1) * drafter.cache_bytes(tokens) if drafter.has_lanes else 0
         return max(prefill, lanes)
-
-    def total(self, weights: Weights, drafter: DrafterMemory, tokens: int, kv_bits: int | None = None) -> int:
-        caches = self.cache_bytes(drafter, tokens, kv_bits)
-        return weights.nbytes + drafter.weights + caches + self.working_bytes(drafter, tokens, kv_bits)

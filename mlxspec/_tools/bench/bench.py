@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from ... import _machine
-from ..._drafters.loading import DraftConfig
+from ..._config import LoadConfig
 from ..._engine.core import EngineCore
-from ..._engine.load import load_core, with_drafter
+from ..._engine.opening import open_core, with_drafter
 from ..._errors import MlxspecError
 from ..._progress import Progress
+from ..._resolve.route import resolve, resolve_drafter
 from ..prompt_sets.entry import Entry
 from . import arms, peers, runs, suite
 from .summary import summarise
@@ -35,13 +36,14 @@ class Sweep:
     published: list[dict[str, Any]] = field(default_factory=list)
 
 
-def engines(settings: dict[str, Any], others: list[str]) -> dict[str | None, EngineCore]:
+def engines(config: LoadConfig, others: list[str]) -> dict[str | None, EngineCore]:
     """Returns a core for each drafter. They share one copy of the target."""
-    first = load_core(**settings)
-    found = {settings.get("draft_model"): first}
+    first = open_core(resolve(config))
+    found = {config.draft_model: first}
+    any_kind = config.updated(method="auto")
     for name in others:
         if name not in found:
-            found[name] = with_drafter(first, name, DraftConfig.among(settings))
+            found[name] = with_drafter(first, resolve_drafter(name, any_kind), any_kind)
     return found
 
 
@@ -57,11 +59,12 @@ def _hashed_prompt(entry: Entry) -> list[Any]:
     return [entry.category, entry.prompt, entry.tools] if entry.tools else [entry.category, entry.prompt]
 
 
-def bench(settings: dict[str, Any], sweep: Sweep, log: Path | None, progress: Progress) -> Report:
-    """`settings` are `load`'s keywords. After Ctrl-C the report has what was finished, and is not `complete`."""
+def bench(config: LoadConfig, sweep: Sweep, log: Path | None, progress: Progress) -> Report:
+    """After Ctrl-C the report has what was finished, and is not `complete`."""
     if not 1 <= sweep.repeats <= MAX_REPEATS:
         raise MlxspecError(f"--repeats must be from 1 to {MAX_REPEATS}, not {sweep.repeats}.")
-    cores = engines(settings, sweep.other_drafters)
+    settings = config.keywords()
+    cores = engines(config, sweep.other_drafters)
     core = next(iter(cores.values()))
     tasks = suite.tasks(core, sweep.prompts, sweep.contexts)
     notes: list[str] = []
@@ -70,7 +73,7 @@ def bench(settings: dict[str, Any], sweep: Sweep, log: Path | None, progress: Pr
     timed += arms.ours(cores, sweep.methods, sweep.depths)
     results = _open_log(log, settings, list(cores.values()), sweep)
     if sweep.mlx_lm:
-        stock = peers.mlx_lm(core, settings.get("adapter_path"), bool(settings.get("trust_remote_code")))
+        stock = peers.mlx_lm(core, settings["adapter_path"], config.trust_remote_code)
         if isinstance(stock, str):
             notes.append(stock)
         else:

@@ -1,7 +1,6 @@
 """Interleaved runs, each written to a log as it ends, so that an interrupted benchmark loses none."""
 
 import hashlib
-import inspect
 import json
 import os
 import random
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import _machine
-from ..._engine.load import load
+from ..._config import LoadConfig
 from ..._errors import MlxspecError, log
 from ..._options import Options
 from ..._progress import Progress
@@ -29,7 +28,7 @@ FIRST_SETTINGS = (
 
 def changed_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Returns those of `load`'s keywords that are not at their default."""
-    defaults = vars(Options()) | {name: keyword.default for name, keyword in inspect.signature(load).parameters.items()}
+    defaults = vars(Options()) | LoadConfig().keywords()
     return {name: value for name, value in settings.items() if value is not None and value != defaults.get(name)}
 
 

@@ -9,15 +9,17 @@ import mlx.core as mx
 import numpy as np
 
 from ... import _backends as backends
+from ..._config import LoadConfig
 from ..._decode.draft import Budget, Draft, Drafter, DrafterSpec
 from ..._decode.sampling import Sampler
-from ..._drafters.loading import DraftConfig
+from ..._drafters.loading import LocalDrafter
 from ..._drafters.mtp import drafter as mtp
 from ..._drafters.vocabulary import whole
 from ..._engine.conversation import generate, generate_many
-from ..._engine.load import load_core, with_drafter
+from ..._engine.opening import open_core, with_drafter
 from ..._errors import brief, silenced
 from ..._model.cache import Cache
+from ..._resolve.route import resolve
 from . import row_costs, target, tiny_models
 from .findings import Finding, same_output
 
@@ -59,9 +61,9 @@ class _Trials:
         self.dtype = dtype
         self.network = tiny_models.network(kind, dtype)
         self.pair = (self.network, tiny_models.tokenizer())
-        self.core = load_core(
-            self.pair, backend=backend, method="ngram", max_tokens=REPLY_LENGTH, ignore_chat_template=True
-        )
+        config = LoadConfig(self.pair, backend=backend)
+        config = config.updated(method="ngram", max_tokens=REPLY_LENGTH, ignore_chat_template=True)
+        self.core = open_core(resolve(config))
 
     def all(self) -> dict[str, Callable[[], Finding]]:
         trials: dict[str, Callable[[], Finding]] = {
@@ -87,7 +89,7 @@ class _Trials:
     def _methods_with_weights(self) -> list[DrafterSpec]:
         """The hybrid gets a random MTP head, and the others draft for themselves."""
         if self.kind != "hybrid":
-            return with_drafter(self.core, self.pair, DraftConfig()).methods
+            return with_drafter(self.core, LocalDrafter("itself", self.pair), LoadConfig()).methods
         head = tiny_models.mtp_head(self.dtype)
         model = self.core.target
         model.adopt(head)

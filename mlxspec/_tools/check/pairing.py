@@ -2,20 +2,20 @@
 
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
 
 from ... import _machine
+from ..._config import LoadConfig
 from ..._decode.draft import DrafterSpec
-from ..._drafters.loading import LARGEST_SHARE, DraftConfig
-from ..._drafters.pairing import lost_head
+from ..._drafters.loading import LARGEST_SHARE
 from ..._engine.conversation import generate
 from ..._engine.core import EngineCore
-from ..._engine.load import load_core, with_drafter
+from ..._engine.opening import open_core, with_drafter
 from ..._errors import MlxspecError, NormShiftError, TokenizerMismatchError, WrongTargetError, as_flag
-from ..._resolve import catalogue, route
+from ..._resolve import advice, catalogue
+from ..._resolve.route import resolve
 from ..bench import suite
 from ..prompt_sets.entry import Entry
 from . import alignment, faults, row_costs, target
@@ -33,13 +33,11 @@ REFUSALS: dict[type, str] = {
 }
 
 
-def check(settings: dict[str, Any], given: list[str]) -> Iterator[Finding]:
-    """`settings` are `load`'s keywords. A target that cannot be loaded is an error; a drafter is a finding."""
-    settings = route.resolved(settings)
-    draft_model = settings["draft_model"]
-    draft_config = DraftConfig.among(settings)
-    alone: dict[str, Any] = {"method": "none", "draft_model": None, "draft_vocab": None, "tree_nodes": 0}
-    core = load_core(**settings | alone | {"head_bits": None})
+def check(config: LoadConfig, given: list[str]) -> Iterator[Finding]:
+    """A target that cannot be loaded is an error; a drafter is a finding."""
+    resolved = resolve(config)
+    drafter = next(iter(resolved.drafters), None)
+    core = open_core(replace(resolved, config=config.without_drafter().updated(tree_nodes=0), drafters=()))
     entries = [Entry(prompt, where=f"Prompt {number}") for number, prompt in enumerate(given, 1)]
     entries = entries or [suite.read(None, [category])[0] for category in CATEGORIES]
     tokens = [task.tokens for task in suite.tasks(core, entries, [0])]
@@ -47,22 +45,22 @@ def check(settings: dict[str, Any], given: list[str]) -> Iterator[Finding]:
     if not core.target.capabilities.rollback:
         return
     try:
-        core = with_drafter(core, draft_model, draft_config)
+        core = with_drafter(core, drafter, config)
     except MlxspecError as error:
         yield Finding(REFUSALS.get(type(error), "drafter"), "FAILED", error.spelled(as_flag))
         return
     if not (drafters := core.active_methods(core.defaults)):
         raise MlxspecError("--method none leaves nothing to check. Leave it out.")
     method = drafters[0]
-    yield from _sizes(core, method, draft_config)
+    yield from _sizes(core, method, config)
 
-    measured = _measure(core, tokens, settings["tree_nodes"])
+    measured = _measure(core, tokens, config.options.tree_nodes)
     yield _memory()
     yield same_output("output", core, measured.runs)
     yield target.same_as_mlx_lm(core, [(prompt, drafted) for prompt, _, drafted in measured.runs])
     if mx.default_device() == mx.gpu:
         yield row_costs.of_model(core.target, tokens[0])
-    yield from _acceptance(core, method, measured, str(draft_model))
+    yield from _acceptance(core, method, measured, drafter.name if drafter else "")
 
 
 @dataclass
@@ -119,9 +117,10 @@ def _break_even(acceptance: float, cost: float) -> Finding:
     return Finding("break-even", "warning", f"{detail} {advice}")
 
 
-def _sizes(core: EngineCore, method: DrafterSpec, draft_config: DraftConfig) -> Iterator[Finding]:
+def _sizes(core: EngineCore, method: DrafterSpec, config: LoadConfig) -> Iterator[Finding]:
     if method.is_lookup:
-        lost = draft_config.method == "auto" and lost_head(core.source)
+        source = core.source
+        lost = config.method == "auto" and advice.lost_head(source.name, source.folder, source.config)
         yield Finding("drafter", "warning" if lost else "ok", lost or f"{method.name}, which needs no weights.")
         return
     if method.name != "draft-model":

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from ..._options import Options
 from ..._quantization import Quantization
-from ..._resolve import catalogue
-from ..._resolve.fit import drafters
-from ..._resolve.fit.candidate import DEFAULT_CONTEXT, GROUP_SIZE, Candidate
+from ..._resolve import catalogue, sources
+from ..._resolve.drafters import LOOKUP
 from ..._resolve.fit.chips import Machine
+from ..._resolve.fit.fit import DEFAULT_CONTEXT, GROUP_SIZE, Fit
 from ..._resolve.fit.footprint import Footprint
 from . import plan
 
@@ -14,15 +15,15 @@ BITS = 4
 READING_SPEED = 10  # A model is suggested first only if it is projected to write this many tokens a second.
 
 
-def _row(short_name: str, machine: Machine, context: int, prefill_step: int) -> dict[str, Any]:
+def _row(short_name: str, machine: Machine, context: int, options: Options) -> dict[str, Any]:
     name = catalogue.original(short_name)
+    short = catalogue.by_short_name(f"{short_name}-{BITS}bit")
     config = catalogue.config(name)
-    assert config is not None
-    model = Footprint(config, name, machine, prefill_step)
-    candidate = Candidate(model, Quantization(GROUP_SIZE, BITS), min(context, model.context_length))
-    options = drafters.find(name, None, config, candidate.weights.nbytes)
-    drafter = next((option for option in options if candidate.fits(option)), drafters.LOOKUP)
-    return {"name": short_name, "model": name, "method": drafter.method, "drafter": drafter.id} | candidate.row(drafter)
+    assert short is not None and config is not None
+    model = Footprint(config, name, machine)
+    fit = Fit(model, Quantization(GROUP_SIZE, BITS), min(context, model.context_length), options)
+    drafter = plan.choose(sources.versions(short, [])[0], fit).drafter if fit.fits(LOOKUP) else LOOKUP
+    return {"name": short_name, "model": name, "method": drafter.method, "drafter": drafter.id} | fit.row(drafter)
 
 
 def _slowest(row: dict[str, Any]) -> float:
@@ -36,10 +37,10 @@ def _recommended(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
     return next(good, max(fitting, key=_slowest, default=None))
 
 
-def overview(machine: Machine, context: int | None, prefill_step: int) -> dict[str, Any]:
+def overview(machine: Machine, context: int | None, options: Options) -> dict[str, Any]:
     """It needs no network."""
     context = context or DEFAULT_CONTEXT
-    rows = [_row(name, machine, context, prefill_step) for name in catalogue.suggested()]
+    rows = [_row(name, machine, context, options) for name in catalogue.suggested()]
     best = _recommended(rows)
     return {
         "version": plan.VERSION,

@@ -1,27 +1,23 @@
 """Which quantization fits, with what drafter and context, how fast, and the commands that get there."""
 
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..._checkpoint import language_model
+from ..._checkpoint import files, language_model
+from ..._drafters.mtp import files as mtp_files
 from ..._drafters.registry import format_of
 from ..._errors import MlxspecError
 from ..._model.config import Config
+from ..._options import Options
 from ..._quantization import UNQUANTIZED, Quantization
-from ..._resolve import catalogue, hub
-from ..._resolve.fit import drafters
-from ..._resolve.fit.candidate import (
-    DEFAULT_CONTEXT,
-    GROUP_SIZE,
-    Candidate,
-    preferred_widths,
-    stored_quantization,
-    widths,
-)
+from ..._resolve import catalogue, drafters, hub, inventory, sources
+from ..._resolve.drafters import LOOKUP, KnownDrafter
 from ..._resolve.fit.chips import GIB, Machine
-from ..._resolve.fit.drafters import Option
+from ..._resolve.fit.fit import DEFAULT_CONTEXT, GROUP_SIZE, Fit, preferred_widths, stored_quantization, widths
 from ..._resolve.fit.footprint import Footprint, with_float_layers
+from ..._resolve.sources import Version
 
 VERSION = 1
 
@@ -33,24 +29,32 @@ def _config(name: str) -> tuple[Config, Path | None]:
         return config, None
     else:
         folder = hub.download(name, ["config.json", "README.md"], quiet=True)
-    return language_model.read_config(folder, name), folder
+    return files.read_config(folder, name), folder
 
 
-def _quantizations(config: Config, name: str, machine: Machine, asked: int | None) -> list[Quantization | None]:
-    """The model's own quantization if it has one, and otherwise those that it could be converted to."""
-    if stored := stored_quantization(config, name):
-        return [stored]
-    possible = [asked] if asked else widths(machine)
-    return [None if bits == UNQUANTIZED else Quantization(GROUP_SIZE, bits) for bits in possible]
+def _quantization(bits: int) -> Quantization | None:
+    return None if bits == UNQUANTIZED else Quantization(GROUP_SIZE, bits)
 
 
-def _choose(candidates: list[Candidate], options: list[Option]) -> tuple[Candidate, Option]:
-    """The first that fits. A lesser drafter is preferred to fewer bits, which would change the text."""
-    for candidate in candidates:
-        for option in options:
-            if candidate.fits(option):
-                return candidate, option
-    return candidates[0], options[0]
+@dataclass(frozen=True)
+class DrafterChoice:
+    fit: Fit
+    drafter: KnownDrafter
+    others: list[KnownDrafter]
+
+
+def choose(version: Version, fit: Fit) -> DrafterChoice:
+    """Returns the drafter that `run` takes for these weights: the first that fits, or else the first."""
+    name, folder, config = version.name, version.folder, fit.model.config
+    if folder and files.is_complete(folder):
+        has_head = drafters.has_own_head(folder, config)
+    else:  # Without the weights to look at, a conversion is taken to have dropped its head, as most do.
+        entry = catalogue.by_name(name)
+        is_original = name == entry["id"] if entry else "quantization" not in config
+        has_head = mtp_files.declares_head(config) and (is_original or inventory.added_head_path(name).exists())
+    ranked = [*drafters.ranked(name, folder, config, has_head), LOOKUP]
+    drafter = next(filter(fit.fits, ranked), ranked[0])
+    return DrafterChoice(fit, drafter, [other for other in ranked if other is not drafter])
 
 
 def describe(machine: Machine) -> dict[str, Any]:
@@ -65,42 +69,49 @@ def describe(machine: Machine) -> dict[str, Any]:
     }
 
 
-def plan(typed: str, machine: Machine, context: int | None, prefill_step: int) -> dict[str, Any]:
-    short = catalogue.by_short_name(typed)
+def plan(typed: str, machine: Machine, context: int | None, options: Options) -> dict[str, Any]:
+    # An original is planned at each width, as the short name that gets those.
+    entry = catalogue.by_id(typed)
+    run_name = catalogue.short_name(entry) if entry else typed
+    short = catalogue.by_short_name(run_name)
     published = catalogue.conversion(short.entry, short.bits) if short and short.bits else None
     name = published or catalogue.original(typed)
     config, folder = _config(name)
     if format_of(config) or config.get("model_file"):
         raise MlxspecError(f"{name} is a draft head, or needs its own code. Give a target that mlx-lm knows.")
     language_model.require_supported(config, name, False)
-    model = Footprint(with_float_layers(config, folder), name, machine, prefill_step)
+    model = Footprint(with_float_layers(config, folder), name, machine)
     if context is not None and context > model.context_length:
         raise MlxspecError(f"--context is {context:,}, and this model holds {model.context_length:,}. Use less.")
     context = context or min(DEFAULT_CONTEXT, model.context_length)
 
-    quantizations = _quantizations(config, name, machine, short.bits if short else None)
-    candidates = [Candidate(model, quantization, context) for quantization in quantizations]
-    preferred = [each for each in candidates if each.bits in preferred_widths(machine)] or candidates
-    options = drafters.find(name, folder, config, preferred[0].weights.nbytes)
-    chosen, drafter = _choose(preferred, options)
-    fits = chosen.fits(drafter)
-    needs_converting = config.get("quantization") is None
-    bits = chosen.bits if needs_converting else UNQUANTIZED
-    by_hand = _commands(name, bits, drafter, machine.prefers_float16(config))
-    options.sort(key=lambda option: option is not drafter)
+    stored = stored_quantization(config, name)
+    if short:
+        versions = sources.versions(short, preferred_widths(machine))
+    else:
+        versions = [Version(bits, name, folder) for bits in ([stored.bits] if stored else preferred_widths(machine))]
+    other_widths = () if stored or (short and short.bits) else widths(machine)
+    shown = sorted({*other_widths, *(version.bits for version in versions)}, reverse=True)
+    fits = {bits: Fit(model, stored or _quantization(bits), context, options) for bits in shown}
+    # A lesser drafter is preferred to fewer bits, which would change the text.
+    fitting = next((version for version in versions if fits[version.bits].fits(LOOKUP)), None)
+    version = fitting or versions[0]
+    choice = choose(version, fits[version.bits])
+    by_hand = _commands(name, UNQUANTIZED if stored else version.bits, choice.drafter, machine.prefers_float16(config))
     return {
         "version": VERSION,
         "model": name,
         "machine": describe(machine),
         "context": context,
-        "quantizations": [candidate.row(drafter) for candidate in candidates],
-        "recommended_bits": chosen.bits if fits else None,
-        "drafters_at_bits": chosen.bits,
-        "drafters": [chosen.drafter_row(option) for option in options],
-        "projected_row_costs": chosen.row_costs(),
-        "notes": notes(machine, context) + _remedies(typed, machine, context, fits, options),
-        "run": _run_command(typed, needs_converting) if fits else None,
-        "commands": by_hand if fits else [],
+        "quantizations": [fit.row(choice.drafter) for fit in fits.values()],
+        "recommended_bits": version.bits if fitting else None,
+        "drafters_at_bits": version.bits,
+        "drafters": [choice.fit.drafter_row(drafter) for drafter in [choice.drafter, *choice.others]],
+        "projected_row_costs": choice.fit.row_costs(),
+        "notes": notes(machine, context) + _remedies(typed, choice),
+        # `run` converts only the models that it knows.
+        "run": shlex.join(["mlxspec", "run", run_name]) if fitting and (short or stored) else None,
+        "commands": by_hand if fitting else [],
     }
 
 
@@ -115,26 +126,18 @@ def notes(machine: Machine, context: int) -> list[str]:
     return found
 
 
-def _remedies(name: str, machine: Machine, context: int, fits: bool, options: list[Option]) -> list[str]:
-    if not fits:
+def _remedies(name: str, choice: DrafterChoice) -> list[str]:
+    machine, context = choice.fit.model.machine, choice.fit.context
+    if not choice.fit.fits(choice.drafter):
         raised = "" if machine.on_cpu else ", or raise macOS's limit with `sudo sysctl iogpu.wired_limit_mb=N`"
         return [f"Nothing fits with {context:,} tokens. Use a smaller model, a shorter --context or --kv-bits{raised}."]
-    if options == [drafters.LOOKUP]:
+    if not choice.others:
         command = shlex.join(["mlxspec", "train", "--model", name])
         return [f"No drafter with weights is known for this model. `{command}` makes a head, in a few hours."]
     return []
 
 
-def _run_command(name: str, needs_converting: bool) -> str | None:
-    """`run` converts only the models that it knows."""
-    if entry := catalogue.by_id(name):
-        name = catalogue.short_name(entry)
-    elif needs_converting and not catalogue.by_short_name(name):
-        return None
-    return shlex.join(["mlxspec", "run", name])
-
-
-def _commands(name: str, bits: int, drafter: Option, as_float16: bool) -> list[str]:
+def _commands(name: str, bits: int, drafter: KnownDrafter, as_float16: bool) -> list[str]:
     """`bits` is what to quantize to, if anything."""
     commands = []
     if bits != UNQUANTIZED:
@@ -142,7 +145,7 @@ def _commands(name: str, bits: int, drafter: Option, as_float16: bool) -> list[s
         dtype = ["--dtype", "float16"] if as_float16 else []
         commands.append(["convert", "--hf-path", name, "-q", "--q-bits", str(bits), *dtype, "--mlx-path", converted])
         name = converted
-    if drafter.needs_add_head:
+    elif drafter.needs_add_head:
         commands.append(["add-head", "--model", name])
     draft_model = ["--draft-model", drafter.id] if drafter.id else []
     commands.append(["chat", "--model", name, *draft_model])

@@ -8,10 +8,11 @@ import mlx.nn as nn
 
 from ... import _machine
 from ..._checkpoint.language_model import LanguageModel
+from ..._config import LoadConfig
 from ..._drafters.heads import identity
 from ..._drafters.heads.head import HeadCheckpoint, Tensors, parameters
 from ..._drafters.heads.head_format import HeadFormat
-from ..._drafters.loading import DraftConfig, find_drafter
+from ..._drafters.loading import stored_head
 from ..._drafters.medusa import network as medusa
 from ..._drafters.mtp import norms as mtp_norms
 from ..._drafters.mtp.network import TRAINED
@@ -19,7 +20,7 @@ from ..._drafters.registry import build_head
 from ..._errors import MlxspecError, WrongTargetError, log
 from ..._model import parts
 from ..._model.config import Config
-from ..._resolve import catalogue
+from ..._resolve.route import resolve_drafter
 from ..._views import modules, slots
 from .ops import trainable
 from .students import STUDENTS
@@ -37,10 +38,10 @@ NOT_TRAINED = {
 INSTEAD = f"Start from a head of one of these kinds, or from none: {', '.join(STUDENTS)}."
 
 
-def find(name: str, method: str | None, trust_remote_code: bool) -> tuple[HeadFormat, HeadCheckpoint]:
+def find(name: str, method: str | None, config: LoadConfig) -> tuple[HeadFormat, HeadCheckpoint]:
     """Returns the head that `--draft-model` names. Of a whole model, that is its own MTP head."""
-    found = find_drafter(catalogue.shipped(name), DraftConfig("mtp", trust_remote_code=trust_remote_code))
-    if not isinstance(found, tuple):
+    found = stored_head(resolve_drafter(name, config.updated(method="mtp")), "mtp")
+    if found is None:
         raise MlxspecError(
             f"{name} is a language model with no MTP head, and only heads are trained. If a conversion dropped its "
             f"head, `mlxspec add-head` fetches it. {INSTEAD}"

@@ -4,18 +4,20 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from ..._checkpoint import files, language_model
+from ..._checkpoint import files
+from ..._config import LoadConfig
 from ..._drafters.heads import identity
 from ..._drafters.heads.head import Tensors
 from ..._drafters.heads.layers import TargetShape
 from ..._drafters.mtp import files as mtp_files
-from ..._engine.load import fetch_target, load_core
+from ..._engine.opening import open_core, open_target
 from ..._errors import MlxspecError, log
 from ..._files import require_absent, staged
 from ..._model.config import Config
@@ -23,7 +25,7 @@ from ..._model.model import Model
 from ..._model.parts import final_norm
 from ..._quantization import Quantization
 from ..._resolve.convert.tensors import head_quantization, shrink_head
-from ..._resolve.route import model_alone
+from ..._resolve.route import resolve
 from ..prompt_sets.entry import Entry
 from ..prompt_sets.read import read_entries
 from . import start
@@ -40,7 +42,7 @@ MAX_MINUTES = 100_000
 
 
 def train(
-    settings: dict[str, Any],
+    load_config: LoadConfig,
     method: str | None,
     draft_model: str | None,
     output: Path,
@@ -49,9 +51,8 @@ def train(
     head_bits: int,
     report: Callable[[str], None],
 ) -> None:
-    """`settings` are `load`'s keywords. Without a `method`, the head is of `draft_model`'s kind, or else `mtp`."""
-    name = settings["model"]
-    trust_remote_code = settings["trust_remote_code"]
+    """Without a `method`, the head is of `draft_model`'s kind, or else `mtp`."""
+    name = load_config.model
     if method not in (None, *STUDENTS):
         raise MlxspecError(f"--method must be one of {', '.join(STUDENTS)}, not {method!r}.")
     if not 0 < minutes <= MAX_MINUTES:
@@ -59,23 +60,23 @@ def train(
     quantization = head_quantization(head_bits, None)
     require_absent(output)
     entries = read_entries(prompts_file) if prompts_file else None
-    found = start.find(model_alone(draft_model), method, trust_remote_code) if draft_model else None
+    found = start.find(draft_model, method, load_config) if draft_model else None
 
-    weights = model_alone(name)
-    folder = fetch_target(weights, trust_remote_code)
-    source = language_model.open_folder(folder, weights, trust_remote_code, settings["adapter_path"])
+    # Hours of answers must not be lost to an overflow, so the target is cast only if the user asks.
+    resolved = replace(resolve(load_config.without_drafter()), dtype=load_config.dtype)
+    source = open_target(resolved)
     loaded = start.Start(*found, source) if found else None
     method = loaded.kind.name if loaded else method or "mtp"
     if not loaded and method == "mtp" and mtp_files.declares_head(source.config):
         log.info(f"This trains a new head. To start from the MTP head that came with the model, add -md {name}")
-    core = load_core(source, backend=settings["backend"], method="none")
+    core = open_core(replace(resolved, target=source))
     target = core.target
     shape = TargetShape(target.output_rows(mx.array([0])).shape[1], len(target.network.layers), target.vocab_size)
     student = STUDENTS[method](loaded.network, target) if loaded else STUDENTS[method].new(target, shape)
     _tap(target, student.taps, shape.width)
     recipe = {
         "--model": name,
-        "--adapter-path": settings["adapter_path"],
+        "--adapter-path": load_config.adapter_path,
         "--method": method,
         "--draft-model": loaded.signature if loaded else None,
         "--prompts": _digest(entries) if entries else None,

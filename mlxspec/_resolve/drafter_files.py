@@ -1,30 +1,13 @@
-"""Downloads only what a drafter needs. A head's repository may also hold a tokenizer, an optimizer or a whole model."""
-
-import glob
-from pathlib import Path
+"""The files that a drafter needs. A head's repository may also hold a tokenizer, an optimizer or a whole model."""
 
 from .._checkpoint import layout
-from .._checkpoint.language_model import read_config
+from .._checkpoint.files import read_config
 from .._drafters.block import kinds as block_kinds
 from .._drafters.mtp import files as mtp_files
 from .._drafters.registry import format_of
-from .._errors import MlxspecError
 from . import hub, inventory
 
 CONFIGS = ["config.json", "peagle_config.json"]
-
-
-def fetch(name: str, method: str, trust_remote_code: bool) -> Path:
-    """Returns the folder of whatever `--draft-model` names."""
-    if not hub.is_local(name):
-        try:
-            source = hub.listing(name)
-        except MlxspecError:
-            pass  # `hub.fetch` makes do with the cache, or says what is wrong.
-        else:
-            if wanted := _head_files(source, method):
-                return hub.download(name, [glob.escape(file) for file in wanted])
-    return hub.fetch(name, with_code=trust_remote_code)
 
 
 def wanted_files(source: hub.Listing, method: str, with_code: bool) -> tuple[list[str], list[str]]:

@@ -1,14 +1,16 @@
 """One quantization of a model on one machine: its memory and its projected speed with each drafter."""
 
-import bisect
+from functools import partial
 from typing import Any
 
+from ..._engine.memory import LEAST_CHUNK, MemoryNeeds
 from ..._errors import MlxspecError
 from ..._model.config import Config
+from ..._options import Options
 from ..._quantization import UNQUANTIZED, Quantization
+from ..drafters import KnownDrafter
 from . import drafter_costs
 from .chips import Machine
-from .drafters import Option
 from .footprint import Footprint
 from .speed import Projection
 
@@ -17,7 +19,6 @@ CPU_KERNEL_BITS = (UNQUANTIZED, 8, 4)
 PREFERRED_BITS = (4, 3)  # 4 bits is the fastest width that keeps a model's quality.
 GROUP_SIZE = 64
 DEFAULT_CONTEXT = 8192
-LONGEST_CONTEXT = 2**24
 MAX_ROWS = 16
 
 
@@ -39,11 +40,12 @@ def stored_quantization(config: Config, name: str) -> Quantization | None:
         raise MlxspecError(f"The config.json of {name} has a broken quantization entry. Download it again.") from error
 
 
-class Candidate:
+class Fit:
     """The model at one quantization, with `context` tokens cached."""
 
-    def __init__(self, model: Footprint, quantization: Quantization | None, context: int) -> None:
+    def __init__(self, model: Footprint, quantization: Quantization | None, context: int, options: Options) -> None:
         self.model = model
+        self.options = options
         self.quantization = quantization
         self.context = context
         self.bits = quantization.bits if quantization else UNQUANTIZED
@@ -51,17 +53,32 @@ class Candidate:
         self.room = model.machine.room
         self.projections = [Projection(model, self.weights, rates, context) for rates in model.machine.rates()]
 
-    def _cost(self, option: Option) -> drafter_costs.DrafterCost:
-        return drafter_costs.cost(self.model, option, self.weights, self.quantization)
+    def _cost(self, drafter: KnownDrafter) -> drafter_costs.DrafterCost:
+        return drafter_costs.cost(self.model, drafter, self.weights, self.quantization)
 
-    def memory(self, option: Option) -> int:
-        return self.model.total(self.weights, self._cost(option).memory, self.context)
+    def needs(self, drafter: KnownDrafter, kv_bits: int | None = None) -> MemoryNeeds:
+        memory = self._cost(drafter).memory
+        kv_bits = kv_bits or self.options.kv_bits
+        return MemoryNeeds(
+            weight_bytes=self.weights.nbytes + memory.weights,
+            known_ids=self.model.text.get("vocab_size", 0),
+            cache_bytes=partial(self.model.cache_bytes, memory, kv_bits=kv_bits),
+            pass_bytes=partial(self.model.pass_bytes, memory, kv_bits=kv_bits),
+            least_chunk=min(LEAST_CHUNK, self.options.prefill_step_size),
+        )
 
-    def fits(self, option: Option) -> bool:
-        return self.memory(option) <= self.room
+    def _chunk(self, drafter: KnownDrafter) -> int:
+        return self.needs(drafter).chunk(self.room, self.context, self.options.prefill_step_size)
 
-    def _speeds(self, option: Option) -> dict[str, list[float]] | None:
-        cost = self._cost(option)
+    def memory(self, drafter: KnownDrafter) -> int:
+        """With the largest prefill chunk that fits, or else the smallest."""
+        return self.needs(drafter).total(self.context, self._chunk(drafter))
+
+    def fits(self, drafter: KnownDrafter) -> bool:
+        return self.memory(drafter) <= self.room
+
+    def _speeds(self, drafter: KnownDrafter) -> dict[str, list[float]] | None:
+        cost = self._cost(drafter)
         if not cost.matrices:
             return None
         chances = {"prose": cost.acceptance.prose, "code": cost.acceptance.code}
@@ -70,38 +87,39 @@ class Candidate:
             for text, chance in chances.items()
         }
 
-    def row(self, option: Option) -> dict[str, Any]:
+    def row(self, drafter: KnownDrafter) -> dict[str, Any]:
         model = self.model
-        memory = self._cost(option).memory
-        lengths = range(1, min(model.context_length, LONGEST_CONTEXT) + 1)
+        memory = self._cost(drafter).memory
+        cache_bytes = self.needs(drafter).cache_bytes(self.context)
 
         def longest(kv_bits: int | None) -> int:
-            return bisect.bisect(lengths, self.room, key=lambda n: model.total(self.weights, memory, n, kv_bits))
+            return self.needs(drafter, kv_bits).longest_context(self.room, model.context_length)
 
-        speeds = self._speeds(option)
+        speeds = self._speeds(drafter)
         return {
             "bits": self.bits,
             "weights_gb": self.weights.nbytes / 1e9,
             "download_gb": (self.weights.nbytes + model.vision_bytes()) / 1e9,
             "drafter_gb": memory.weights / 1e9,
-            "cache_gb": model.cache_bytes(memory, self.context) / 1e9,
-            "working_gb": model.working_bytes(memory, self.context) / 1e9,
-            "memory_gb": self.memory(option) / 1e9,
-            "fits": self.fits(option),
+            "cache_gb": cache_bytes / 1e9,
+            "working_gb": (self.memory(drafter) - self.weights.nbytes - memory.weights - cache_bytes) / 1e9,
+            "memory_gb": self.memory(drafter) / 1e9,
+            "prefill_step_size": self._chunk(drafter),
+            "fits": self.fits(drafter),
             "longest_context": {"unquantized": longest(None), "8": longest(8), "4": longest(4)},
             "projected_plain_tps": [projection.plain_speed() for projection in self.projections],
             "projected_drafting_tps": [speeds["prose"][0], speeds["code"][1]] if speeds else None,
         }
 
-    def drafter_row(self, option: Option) -> dict[str, Any]:
+    def drafter_row(self, drafter: KnownDrafter) -> dict[str, Any]:
         return {
-            "method": option.method,
-            "id": option.id,
-            "where": option.where,
-            "size": option.size,
-            "loaded_gb": self._cost(option).memory.weights / 1e9,
-            "fits": self.fits(option),
-            "projected_tps": self._speeds(option),
+            "method": drafter.method,
+            "id": drafter.id,
+            "where": drafter.where,
+            "size": drafter.size,
+            "loaded_gb": self._cost(drafter).memory.weights / 1e9,
+            "fits": self.fits(drafter),
+            "projected_tps": self._speeds(drafter),
         }
 
     def row_costs(self) -> list[list[float]]:

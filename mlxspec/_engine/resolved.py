@@ -1,0 +1,27 @@
+"""What a name was resolved to. It is all that opening an engine needs, and everything in it is on this machine."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+
+from .._checkpoint.language_model import LanguageModel
+from .._config import LoadConfig
+from .._drafters.loading import LocalDrafter
+from .memory import MemoryNeeds
+
+
+@dataclass(frozen=True)
+class Resolved:
+    config: LoadConfig
+    name: str  # Messages and the prompt cache call the target by this.
+    target: Path | LanguageModel  # This is its folder, unless the caller loaded it.
+    dtype: str | None = None  # Its 16-bit weights are cast to this type.
+    drafters: tuple[LocalDrafter, ...] = ()  # The first of these that loads is used.
+    memory: MemoryNeeds | None = None  # This is None where the config does not tell.
+    ranks: mx.distributed.Group | None = None  # The target is split between these processes.
+
+    @property
+    def folder(self) -> Path:
+        assert isinstance(self.target, Path)
+        return self.target
