@@ -16,8 +16,9 @@ from mlxspec._model.kv import WindowCache
 from mlxspec._model.model import Model
 from mlxspec._model.recurrent import RecurrentCache
 from mlxspec._model.wiring import Output
-from mlxspec._tools.check import machine, row_costs, tiny_models
+from mlxspec._tools.check import machine, rounding, row_costs, tiny_models
 from mlxspec._tools.check.findings import same_output
+from mlxspec._tools.check.target import same_as_mlx_lm
 
 needs_metal = pytest.mark.skipif(not mx.metal.is_available(), reason="needs a Mac or --metal-stand-in")
 
@@ -109,9 +110,10 @@ def test_capabilities_are_shown_with_their_reasons(check, tmp_path):
     assert re.match(r"It has rollback.*No trees: its state cannot follow", findings["capabilities"]["detail"])
 
 
-def test_a_fault_that_plain_decoding_shares_is_found_by_mlx_lm(check, checkpoint, monkeypatch):
+@pytest.mark.parametrize("form", [{}, {"bits": 4, "dtype": "bfloat16"}], ids=["float32", "4 bits"])
+def test_a_fault_that_plain_decoding_shares_is_found_by_mlx_lm(check, checkpoint, monkeypatch, form):
     """It starts in a context longer than the probe's, and drafting changes nothing about it."""
-    arguments = ["--model", checkpoint("llama"), "-p", "six ten, six", "-m", 16, "--backend", MLX_BACKEND]
+    arguments = ["--model", checkpoint("llama", **form), "-p", "six ten, six", "-m", 16, "--backend", MLX_BACKEND]
     assert "picks the same 16 tokens" in check(*arguments)["mlx-lm"]["detail"]
     forward = Model.forward
 
@@ -151,3 +153,23 @@ def test_experts_in_16_bits_are_given_the_benefit_of_the_doubt(checkpoint, margi
     rival = int(np.abs(logprobs[0].max() - margin - logprobs[0]).argmin())
     core = mlxspec.load(folder, backend=MLX_BACKEND, method="none")._core
     assert same_output("output", core, [(PROMPT, tokens, [rival])]).status == status
+
+
+def test_margins_follow_the_noise_of_the_weights_as_they_were_stored(checkpoint, backend):
+    """A back end may widen every weight to float32, and still round as much as a 16-bit model does."""
+
+    def margin(**form):
+        core = mlxspec.load(checkpoint("llama", **form), backend=backend, method="none")._core
+        return np.median([score.margin for score in rounding.scores(core, PROMPT, PROMPT)])
+
+    assert margin(bits=4, dtype="bfloat16") > 4 * margin()
+
+
+@pytest.mark.parametrize(
+    ("gaps", "status"),
+    [([0.9] * 4, "ok"), ([2, 0, 0, 0], "warning"), ([2, 2, 0, 0], "FAILED"), ([4, 0], "FAILED"), ([np.nan], "FAILED")],
+)
+def test_one_token_a_little_past_its_margin_is_no_bug(checkpoint, monkeypatch, gaps, status):
+    core = mlxspec.load(checkpoint("llama"), backend=MLX_BACKEND, method="none")._core
+    monkeypatch.setattr(rounding, "scores", lambda *_: [rounding.Score(gap, 1, 3) for gap in gaps])
+    assert same_as_mlx_lm(core, [(PROMPT, PROMPT)]).status == status

@@ -8,12 +8,7 @@ import numpy as np
 from ..._decode.vocabulary import common_prefix_length
 from ..._engine.core import EngineCore
 from ..._model import parts
-
-ROUNDING = 6  # Two kernels' sums may differ by this many units in the last place of the best logit.
-MIN_MARGIN = 1e-3
-MAX_MARGIN = 0.5
-# Rounding that sends a token to another expert can move a logit this far.
-EXPERT_MARGIN = 3.0
+from . import rounding
 
 
 @dataclass(frozen=True)
@@ -33,37 +28,39 @@ def same_output(name: str, core: EngineCore, runs: list[tuple[list[int], list[in
             continue
         at = common_prefix_length(plain, drafted)
         picks = [plain[at : at + 1], drafted[at : at + 1]]
-        margin, allowed = _margin(core, prompt + plain[:at], picks)
+        margin = _margin(core, prompt + plain[:at], picks)
+        allowed, seldom_allowed = _allowed(core, prompt, plain, at)
         expected, found = (repr(core.tokenizer.decode(pick)) if pick else "the end" for pick in picks)
         where = f"reply {number} has {found} for {expected} at position {at}, at a logit margin of {margin:.3g}"
         if margin <= allowed:
             ties.append(where)
-        elif allowed and margin < EXPERT_MARGIN and _may_swap_experts(core):
+        elif margin <= seldom_allowed and (not doubts or parts.has_experts(core.source.network)):
             doubts.append(where)
         else:
             detail = f"{where}. Rounding explains at most {allowed:.2g}, so this is a bug. Please report it."
             return Finding(name, "FAILED", detail)
     if doubts:
-        detail = f"{'; '.join(doubts)}. Rounding that swaps an expert can do that. Report it if most replies do."
+        detail = f"{'; '.join(doubts)}. Rounding can do that now and then. Report it if most replies do."
         return Finding(name, "warning", detail)
     if ties:
         return Finding(name, "ok", f"{'; '.join(ties)}. That is a rounding tie, not a bug.", rounding_tie=True)
     return Finding(name, "ok", f"{sum(len(plain) for _, plain, _ in runs)} tokens equal plain decoding's.")
 
 
-def _may_swap_experts(core: EngineCore) -> bool:
-    return core.target.dtype != mx.float32 and parts.has_experts(core.source.network)
+def _allowed(core: EngineCore, prompt: list[int], reply: list[int], at: int) -> tuple[float, float]:
+    """The margin that rounding may flip at this position of a reply, and the one that it seldom may."""
+    if core.target.backend.batch_invariant:
+        return 0.0, 0.0
+    score = rounding.scores(core, prompt, [*reply, 0])[at]  # The added token stands for the reply's end.
+    return score.margin, score.rare_margin
 
 
-def _margin(core: EngineCore, tokens: list[int], picks: list[list[int]]) -> tuple[float, float]:
-    """The gap between the logits of two picks after `tokens`, and the gap that rounding may flip."""
+def _margin(core: EngineCore, tokens: list[int], picks: list[list[int]]) -> float:
+    """The gap between the logits of two picks after `tokens`."""
     target = core.target
     sequence = core.sequences(core.defaults.updated({"method": "none"}))()
     sequence.prefill(tokens, core.defaults.prefill_step_size)
     logits = np.array(target.forward(mx.array(tokens[-1:]), sequence.cache).logits[0].astype(mx.float32))
     # An empty pick means that the reply ended there.
     expected, found = (float(logits[pick or list(core.tokenizer.eos_token_ids)].max()) for pick in picks)
-    if target.backend.batch_invariant:
-        return abs(expected - found), 0.0
-    rounding = ROUNDING * mx.finfo(target.dtype).eps * abs(expected)
-    return abs(expected - found), min(max(rounding, MIN_MARGIN), MAX_MARGIN)
+    return abs(expected - found)
