@@ -1,10 +1,11 @@
-"""Writes surface.json and files/ with the released code: python tests/released/make.py CHECKOUT_OF_af9650d
+"""Writes 932f3be/ with that commit's code: python tests/release/make.py CHECKOUT_OF_932f3be
 
-Only this script uses that commit's private names. Run it again only to pin more, never to make a test pass.
+What is the same as in common/ is left out. This script uses that commit's private names.
+Adapt it for each new release, and never run it to make a test pass.
 """
 
 import contextlib
-import dataclasses
+import filecmp
 import io
 import itertools
 import json
@@ -17,19 +18,22 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+RELEASE = "932f3be"
 HERE = Path(__file__).resolve().parent
 CHECKOUT = Path(sys.argv[1]).resolve()
-sys.path[:0] = [str(CHECKOUT), str(CHECKOUT / "tests")]
-os.environ["PYTHONPATH"] = str(CHECKOUT)
+sys.path[:0] = [str(CHECKOUT), str(CHECKOUT / "tests"), str(HERE.parent / "support")]
 
-import surface  # noqa: E402
-from support import tiny  # noqa: E402
+import releases  # noqa: E402
+import tiny  # noqa: E402
+from mlxspec._bench import runs  # noqa: E402
+from mlxspec._prompt_cache.folder import CacheFolder  # noqa: E402
+from mlxspec._train import collect, trainer, workspace  # noqa: E402
 
 import mlxspec  # noqa: E402
-from mlxspec import _engine, _options  # noqa: E402
 from mlxspec._cli.app import run  # noqa: E402
-from mlxspec._tools.bench import runs  # noqa: E402
-from mlxspec._tools.train import collect, fit, workspace  # noqa: E402
+from mlxspec._engine import batching, core  # noqa: E402
+from mlxspec._engine.admission import Limits  # noqa: E402
+from mlxspec._engine.memory import MemoryBudget  # noqa: E402
 
 
 def cli(*arguments, status=0):
@@ -42,83 +46,81 @@ def cli(*arguments, status=0):
     return printed.getvalue()
 
 
-def write_models(scratch):
+def write_conversion(scratch):
+    """Returns its greedy reply."""
     sizes = {"intermediate_size": 64, "num_attention_heads": 1}
     delta_net = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 32}
     source = tiny.write("qwen3_5", scratch / "source", **sizes, **delta_net)
     cli("convert", "--hf-path", str(source), "--mlx-path", "converted", "-q")
-    tiny.write("llama", "llama", hidden_size=16, intermediate_size=32, head_dim=8)
-    Path("prompts.txt").write_text("one two three, one two\nfour five\n")
+    return mlxspec.load("converted", backend="stock", method="none").generate(releases.PROMPT, max_tokens=24).tokens
 
 
 def write_training():
     """Interrupts a run, and then finishes a copy of it with no time left for another step."""
-    step = fit.Trainer.step
+    step = trainer.Trainer.step
 
-    def interrupted_step(trainer, *arguments):
-        if trainer.steps == 3:
+    def interrupted_step(learner, *arguments):
+        if learner.steps == 3:
             raise KeyboardInterrupt
-        step(trainer, *arguments)
+        return step(learner, *arguments)
 
     with (
         mock.patch.object(workspace, "time", SimpleNamespace(monotonic=itertools.count().__next__)),
-        mock.patch.multiple(collect, BATCH=4, ANSWER_TOKENS=24),
-        mock.patch.object(fit.Trainer, "step", interrupted_step),
+        mock.patch.multiple(collect, BATCH=2, ANSWER_TOKENS=12),
+        mock.patch.object(trainer.Trainer, "step", interrupted_step),
     ):
-        cli(*surface.TRAIN, "--minutes", "0.6", status=130)
+        cli(*releases.TRAIN, "--minutes", "0.6", status=130)
     shutil.copytree("resumed.training", "trained.training")
-    cli(*surface.TRAIN, "--minutes", "0.001", "--output", "trained")
+    cli(*releases.TRAIN, "--minutes", "0.001", "--output", "trained")
 
 
 def write_calibration(cache):
     """Returns what its file name is a hash of, besides the machine."""
-    with mock.patch.object(_engine, "Calibration", wraps=_engine.Calibration) as spy:
-        cli("generate", *surface.HYBRID, "--prompt", surface.PROMPT, "-m", "200")
-    (written,) = (cache / "mlxspec" / "calibration").iterdir()
+    with mock.patch.object(core, "Calibration", wraps=core.Calibration) as spy:
+        cli("generate", *releases.HYBRID, "--prompt", releases.PROMPT, "-m", "200")
+    (written,) = (cache / "calibration").iterdir()
     shutil.copy(written, "calibration.json")
     return spy.call_args.args[1]
 
 
 def write_reports():
     """Returns what the bench log's identity is a hash of, besides the machine."""
-    for name, command in surface.REPORTS.items():
+    for name, command in releases.REPORTS.items():
         Path(f"{name}.json").write_text(cli(*command))
     with mock.patch.object(runs, "Log", wraps=runs.Log) as spy:
-        Path("bench.json").write_text(cli(*surface.BENCH))
+        Path("bench.json").write_text(cli(*releases.BENCH))
     return spy.call_args.args[1][1:]
 
 
-def seeded_replies():
-    engine = mlxspec.load("converted", backend="stock", method="none", max_tokens=24)
-    return {name: engine.generate(surface.PROMPT, **options).tokens for name, options in surface.SAMPLING.items()}
+def write_prompt_cache():
+    loaded = mlxspec.load("llama", backend="stock", method="none", max_tokens=1)._core
+    settings = batching.CacheSettings(folder=CacheFolder(Path("prompts")))
+    scheduler = batching.make_scheduler(loaded, loaded.defaults, Limits(), settings, MemoryBudget())
+    scheduler.add(loaded.request(loaded.encode(releases.CACHED, loaded.defaults), loaded.defaults))
+    while scheduler.busy:
+        scheduler.step()
+    scheduler.close()
 
 
 def main(scratch):
     commit = subprocess.check_output(["git", "-C", CHECKOUT, "rev-parse", "HEAD"], text=True)
-    assert commit.startswith("af9650d") and Path(mlxspec.__file__).is_relative_to(CHECKOUT)
-    os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
-    files = scratch / "files"
-    files.mkdir()
+    assert commit.startswith(RELEASE) and Path(mlxspec.__file__).is_relative_to(CHECKOUT)
+    os.environ["XDG_CACHE_HOME"] = str(scratch)
+    files = shutil.copytree(HERE / "common", scratch / "files", ignore=shutil.ignore_patterns("converted"))
     os.chdir(files)
-    write_models(scratch)
+    reply = write_conversion(scratch)
+    (verdict,) = (scratch / "mlxspec/probes").iterdir()
+    shutil.copy(verdict, "verdict.json")
+    expected = {"calibration_subject": write_calibration(scratch / "mlxspec"), "bench_subject": write_reports()}
+    Path("expected.json").write_text(json.dumps(expected | {"reply": reply}) + "\n")
     write_training()
-    pinned = {
-        "calibration_subject": write_calibration(scratch / "cache"),
-        "bench_subject": write_reports(),
-        "flags": surface.flags(),
-        "names": mlxspec.__all__,
-        "signatures": surface.signatures(),
-        "keywords": dataclasses.asdict(_options.Options()),
-        "methods": _options.METHODS,
-        "fields": {"Result": surface.fields(mlxspec.Result), "Chunk": surface.fields(mlxspec.Chunk)},
-        "replies": seeded_replies(),
-    }
-    shutil.rmtree(HERE / "files", ignore_errors=True)
-    shutil.copytree(files, HERE / "files")
-    with surface.serving(files) as client:
-        pinned["http"] = {name: surface.reply_shape(client, *request) for name, request in surface.REQUESTS.items()}
-        pinned["metrics"] = surface.metrics(client)
-    (HERE / "surface.json").write_text(json.dumps(pinned, indent=1) + "\n")
+    write_prompt_cache()
+    shutil.rmtree(HERE / RELEASE, ignore_errors=True)
+    for path in filter(Path.is_file, Path().rglob("[!.]*")):
+        common = HERE / "common" / path
+        if path.suffix != ".lock" and not (common.exists() and filecmp.cmp(path, common, shallow=False)):
+            (HERE / RELEASE / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, HERE / RELEASE / path)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """The commands whose stored files tests/release holds."""
 
 PROMPT = "one two three, one two three, one"
+CACHED = list(range(3, 43))  # This prompt is in the stored prompt cache.
 
-# Paths are relative to a copy of `files`, because the stored files name the model as it was typed.
+# Paths are relative to a copy of the stored files, because those name the model as it was typed.
 HYBRID = ["--model", "converted", "--backend", "stock"]
 LLAMA = ["--model", "llama", "--backend", "stock"]
 BENCH = ["bench", *HYBRID, "--prompts", "prompts.txt", "--methods", "mtp:2,ngram", "--repeats", "1", "-m", "6"]
