@@ -1,24 +1,22 @@
 import gc
-import itertools
 import json
 import logging
 import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from hypothesis import settings
 from support import tiny
+from support.clock import ClockedController
 from support.oracles import BACKENDS, reference
 from support.tiny import language
 
 from mlxspec._cli.app import run
 from mlxspec._control import calibration
-from mlxspec._control.controller import Controller
 from mlxspec._tools.train import collect, workspace
 
 ON_A_REAL_MAC = sys.platform == "darwin"
@@ -44,8 +42,8 @@ def pytest_configure():
 
 @pytest.fixture(autouse=True)
 def calibrations(tmp_path_factory, monkeypatch):
-    """Each test starts with nothing learned, and leaves nothing in the user's cache. Every round takes one second."""
-    monkeypatch.setattr("mlxspec._engine.core.Controller", partial(Controller, clock=itertools.count().__next__))
+    """Each test starts with nothing learned, and leaves nothing in the user's cache. Rounds cost what they hold."""
+    monkeypatch.setattr("mlxspec._engine.core.Controller", ClockedController)
     folder = tmp_path_factory.mktemp("calibrations")
     monkeypatch.setattr(calibration, "folder", lambda: folder)
     return folder

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, simulated
 from support.drafting import unroll
-from support.oracles import PROMPT, plain, sequence_of
+from support.oracles import END, PROMPT, plain, sequence_of
 
 import mlxspec
 from mlxspec._backends.base import Backend
@@ -408,7 +408,7 @@ def test_a_damaged_calibration_is_rebuilt(checkpoint, calibrations, notices, dam
 @pytest.mark.parametrize("version", [1, 2])
 def test_an_older_calibration_opens_whole(calibrations, notices, version):
     """Version 2 added the two prices of steps at the end, and version 3 those of batches after the ninth."""
-    released = json.loads((ROOT / "tests/release/files/calibration.json").read_text())
+    released = json.loads((ROOT / "tests/release/af9650d/calibration.json").read_text())
     assert released["version"] == 1
     if version == 2:
         covariance = np.pad(released["covariance"], (0, 2)) + np.diag([0] * 22 + [0.002] * 2)
@@ -422,6 +422,16 @@ def test_an_older_calibration_opens_whole(calibrations, notices, version):
     np.testing.assert_allclose(opened.costs.covariance[np.ix_(places, places)], released["covariance"], atol=0.003)
     assert {kind: list(counts) for kind, counts in opened.acceptance.items()} == released["odds"]
     assert opened.credit == released["credit"]
+
+
+def test_a_loaded_engine_keeps_a_drafter_that_is_right_and_gives_up_one_that_is_wrong(checkpoint):
+    def drafted_for_each_round(drafter):
+        engine = mlxspec.load(checkpoint("llama"), draft_model=drafter, method="draft-model")
+        result = engine.generate(PROMPT, max_tokens=80, logit_bias={END: -100})
+        return result.drafted / result.rounds
+
+    assert drafted_for_each_round(checkpoint("llama", bits=4)) > 1.5
+    assert drafted_for_each_round(checkpoint("llama", bits=4, seed=1)) < 0.5
 
 
 def test_a_newer_calibration_is_left_alone_and_an_unwritable_one_is_named(checkpoint, calibrations, notices):

@@ -152,7 +152,7 @@ def test_the_distribution_is_mlx_lms(seed, size, temp, truncation, xtc_threshold
 
 @given(seeds, st.sampled_from([1, 0.9, 0.5]), st.sampled_from([0, 0.05]), st.sampled_from([0, 1, 20]))
 def test_a_seed_picks_the_token_that_whole_rows_would_even_among_ties(seed, top_p, min_p, top_k):
-    """The noise is keyed as it was in release 0.1.0, which never made a short list."""
+    """The noise is keyed by the seed and the position, and covers the whole vocabulary."""
     logits = mx.round(4 * mx.random.normal((4, LARGE), key=mx.random.key(seed))) / 2
     truncation = {"top_p": top_p, "min_p": min_p, "top_k": top_k}
     keys = [np.random.SeedSequence(seed, spawn_key=(0, position)).generate_state(2) for position in range(1, 5)]
@@ -286,8 +286,7 @@ def test_nan_logits_end_only_their_own_request_after_the_tokens_before_them(chec
 
 
 @pytest.mark.parametrize(
-    ("seeded", "tree_nodes"),
-    [(False, 0), pytest.param(True, 0, marks=pytest.mark.slow), pytest.param(False, 4, marks=pytest.mark.slow)],
+    ("seeded", "tree_nodes"), [(False, 0), (False, 4), pytest.param(True, 0, marks=pytest.mark.slow)]
 )
 def test_whole_replies_have_the_targets_distribution(checkpoint, seeded, tree_nodes):
     folder = checkpoint("llama")
@@ -306,7 +305,10 @@ def test_whole_replies_have_the_targets_distribution(checkpoint, seeded, tree_no
         chances = grown
 
     engine = mlxspec.load(folder, draft_model=checkpoint("llama", bits=3), backend="stock", max_tokens=4, **options)
-    results = [engine.generate(prompt, seed=index if seeded else None, tree_nodes=tree_nodes) for index in range(500)]
+    if tree_nodes:  # A batch is quicker, and each of its replies has noise of its own.
+        results = engine.generate_many([prompt] * 500, tree_nodes=tree_nodes)
+    else:
+        results = [engine.generate(prompt, seed=index if seeded else None) for index in range(500)]
     replies = Counter((*result.tokens, END)[:4] for result in results)
     assert set(replies) <= set(chances)
     assert chi_squared_fits([replies[reply] for reply in chances], list(chances.values()))

@@ -26,6 +26,7 @@ from mlxspec._options import Options
 from mlxspec._views import view
 
 BRANCHING = ["llama_sliding", "qwen3_moe", "gemma3", "gemma4", "gpt_oss", "deepseek_v3"]
+KV_MARGIN = 0.1  # An 8-bit cache moves a tiny model's logits by less than this.
 load = cache(mlxspec.load)
 
 
@@ -139,6 +140,18 @@ def test_a_tree_holds_the_likeliest_paths(seed, depth, nodes):
     np.testing.assert_allclose(sorted(grown), sorted(chances.values())[-nodes:], rtol=1e-3)
 
 
+def seeded_scores(temp, seed, frequency_penalty):
+    """A logits processor for mlx-lm, after which its greedy token is the one that this seed samples."""
+
+    def process(tokens, logits):
+        counts = np.bincount(tokens[-20:].tolist(), minlength=logits.size)
+        key = np.random.SeedSequence(seed, spawn_key=(0, len(tokens))).generate_state(2)
+        noise = mx.random.gumbel((logits.size,), key=mx.array(key))
+        return logits.astype(mx.float32) - frequency_penalty * mx.array(counts) + temp * noise
+
+    return process
+
+
 @pytest.mark.parametrize(("backend", "dtype"), SETTINGS)
 @pytest.mark.parametrize("name", ["llama", "llama_sliding", "gemma4"])
 @pytest.mark.parametrize(
@@ -159,9 +172,10 @@ def test_trees_give_plain_tokens(checkpoint, name, options, backend, dtype):
 
     result = intercept(engine, note).generate(PROMPT, tree_nodes=8)
     assert any(branched) and result.accepted > 0
-    if backend == MLX_BACKEND and not options:
-        assert_follows(result.tokens, plain(folder, count=24), MARGIN[dtype])
-    elif mx.default_device() == mx.cpu and (backend != MLX_BACKEND or dtype == "float32"):
+    if backend == MLX_BACKEND:  # Our CPU kernels draw other noise.
+        oracle = plain(folder, count=24, logits_processors=[seeded_scores(**options)] if "seed" in options else [])
+        assert_follows(result.tokens, oracle, MARGIN[dtype] + (KV_MARGIN if "kv_bits" in options else 0))
+    if mx.default_device() == mx.cpu and (backend != MLX_BACKEND or dtype == "float32"):
         assert result.tokens == engine.generate(PROMPT, method="none").tokens
 
 

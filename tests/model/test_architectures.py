@@ -1,5 +1,6 @@
 """Every architecture of mlx-lm gives stock mlx-lm's tokens with drafting on, or is refused with a reason."""
 
+import importlib
 import itertools
 from functools import cache, partial
 
@@ -123,9 +124,9 @@ def check_family(name, backend, monkeypatch, notices):
     assert max(sharing) == len(prompts)
 
 
-def test_nearly_every_architecture_is_tested_and_drafts():
-    assert len(set(architectures.NAMES) - set(architectures.METAL_ONLY)) >= 110
-    assert len(REFUSED) <= 5
+def test_only_modules_without_a_model_are_left_out():
+    for name in architectures.SHARED_CODE.split():
+        assert not hasattr(importlib.import_module(f"mlx_lm.models.{name}"), "Model"), name
 
 
 @pytest.mark.parametrize("name", architectures.NAMES)
