@@ -15,6 +15,7 @@ from support.drafting import unroll
 from support.oracles import END, PROMPT, plain, sequence_of
 
 import mlxspec
+from mlxspec._api import load_core
 from mlxspec._backends.base import Backend
 from mlxspec._chat.parser import OutputParser
 from mlxspec._chat.transcript import Transcript
@@ -33,7 +34,6 @@ from mlxspec._decode.sampling import Sampler
 from mlxspec._decode.sequence import Sequence
 from mlxspec._drafters import lookup
 from mlxspec._engine.conversation import Conversation
-from mlxspec._engine.load import load_core
 from mlxspec._model.cache import Cache
 from mlxspec._model.capabilities import Capabilities, Capability
 from mlxspec._model.model import Output
