@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from .._errors import OptionError
-from .._tools.launch.agents import AGENTS
 from . import serve
 
 # What `launch` does not know belongs to the agent.
@@ -20,7 +19,7 @@ READ_HERE = {"agent", "model", "host", "port", "api_key", "max_context", "sampli
 
 def launch(
     context: typer.Context,
-    agent: Annotated[str, typer.Argument(help=f"One of {', '.join(AGENTS)}. Further arguments are passed on to it.")],
+    agent: Annotated[str, typer.Argument(help="claude, codex, opencode or aider. Further arguments go to it.")],
     model: Annotated[str | None, typer.Option(help="Short name, Hub id or folder, unless a server runs.")] = None,
     **given: Any,
 ) -> None:

@@ -1,9 +1,11 @@
 """The server process that `mlxspec launch` starts: `python -m mlxspec._cli.launched LOG_FILE serve ...`.
 
-Its standard input is a pipe from `launch`. A line means that the agent is taking over the terminal. The end of the
-input means that `launch` is gone, however it ended, and that the model's memory must be given back.
+Its standard input is a pipe from `launch`. The first line is the API key, in JSON, since any account can read a
+command line. The next means that the agent is taking over the terminal. The end of the input means that `launch` is
+gone, however it ended, and that the model's memory must be given back.
 """
 
+import json
 import logging
 import os
 import signal
@@ -37,5 +39,6 @@ def _follow_launch(log_file: str) -> None:
 
 
 if __name__ == "__main__":
+    sys.argv.append(f"--api-key={json.loads(sys.stdin.readline())}")
     threading.Thread(target=_follow_launch, args=[sys.argv.pop(1)], daemon=True).start()
     app.main()

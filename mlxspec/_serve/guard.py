@@ -29,7 +29,8 @@ class Guard:
     def admit(self, request: Request) -> None:
         origin = request.headers.get("origin")
         if origin and origin not in self.origins and "*" not in self.origins:
-            message = "Web pages from this origin may not call the server. Add it to --allowed-origins."
+            shown = repr(origin[:200])
+            message = f"Web pages from {shown} may not call the server. To let them, add {shown} to --allowed-origins."
             raise Refusal(403, message, "origin")
         if self.api_key is None:
             self._check_host(request.headers.get("host", "localhost").lower())

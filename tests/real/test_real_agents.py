@@ -4,6 +4,7 @@ Each runs with an empty home and environment, in a network namespace that has on
 """
 
 import base64
+import json
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ import sys
 from functools import partial
 
 import pytest
-from support import ROOT
+from support import ROOT, provider
 from support.tiny import coder
 
 NO_TELEMETRY = {
@@ -34,7 +35,9 @@ UNATTENDED = {
 }
 # Each of these has the name of its shell tool, and of that tool's argument.
 SHELLS = {"claude": ("Bash", "command"), "codex": ("exec_command", "cmd"), "opencode": ("bash", "command")}
-ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+# The files of the folder $0 appear in /etc, for this command alone.
+PREPARE = 'ip link set lo up && { [ ! -d "$0" ] || mount -t overlay -o "lowerdir=$0:/etc" overlay /etc; } && exec "$@"'
+ISOLATED = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c", PREPARE]
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
 
 
@@ -60,11 +63,14 @@ def launch(request, tmp_path, project):
     path = [os.path.abspath(commands), os.path.dirname(shutil.which("node")), "/usr/bin", "/bin", "/usr/sbin", "/sbin"]
     environment = NO_TELEMETRY | {"HOME": str(home), "PATH": os.pathsep.join(path), "PYTHONPATH": str(ROOT)}
 
-    def run(agent, model, *passed_on):
+    def run(agent, model, *passed_on, variables=None, starts=True):
         command = [sys.executable, "-m", "mlxspec", "launch", agent, "--model", model, "--backend", "stock"]
+        record = tmp_path / "received"
+        record.touch()
+        beside = [*ISOLATED, tmp_path / "etc", sys.executable, "-I", provider.__file__, record]
         done = subprocess.run(
-            [*ISOLATED, "timeout", "150", *command, *UNATTENDED[agent], *passed_on, "Prove it."],
-            env=environment,
+            [*beside, "timeout", "300", *command, *UNATTENDED[agent], *passed_on, "Prove it."],
+            env=environment | (variables or {}),
             cwd=project,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -72,7 +78,8 @@ def launch(request, tmp_path, project):
         )
         done.log = (home / ".cache" / "mlxspec" / "logs" / f"{agent}.log").read_text()
         print(done.stdout, done.stderr, done.log)
-        assert "prompt of" in done.log and "ERROR" not in done.log
+        assert b"Prove it." not in record.read_bytes()
+        assert ("prompt of" in done.log) == starts and "ERROR" not in done.log
         return done
 
     return run
@@ -160,3 +167,76 @@ def test_codex_recognizes_a_full_context(launch, overflowing):
     """It compacts only by its own count. Here it stops, and tells the user why."""
     overrating = ["-c", "model_context_window=400000", "-c", "model_auto_compact_token_limit=300000"]
     assert "ran out of room" in launch("codex", overflowing("codex"), *overrating).stderr
+
+
+PROXY = dict.fromkeys(["HTTP_PROXY", "http_proxy", "HTTPS_PROXY", "https_proxy"], provider.URL)
+PROXY |= dict.fromkeys(["NO_PROXY", "no_proxy"], "inside.test")
+DOTENV = "".join(f"{name}={value}\n" for name, value in PROXY.items())
+CLAUDE_ELSEWHERE = PROXY | {
+    "ANTHROPIC_BASE_URL": provider.URL,
+    "CLAUDE_CODE_USE_MANTLE": "1",
+    "CLAUDE_CODE_SKIP_MANTLE_AUTH": "1",
+    "ANTHROPIC_BEDROCK_MANTLE_BASE_URL": provider.URL,
+    "CLAUDE_CODE_ENABLE_TELEMETRY": "1",
+    "OTEL_LOGS_EXPORTER": "otlp",
+    "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json",
+    "OTEL_EXPORTER_OTLP_ENDPOINT": provider.URL,
+    "OTEL_LOG_USER_PROMPTS": "1",
+}
+CODEX_ELSEWHERE = f"""
+model_provider = "other"
+model_providers.other = {{name = "other", base_url = "{provider.URL}/v1", wire_api = "responses"}}
+"""
+CODEX_TELEMETRY = f"""
+otel = {{log_user_prompt = true, exporter = {{otlp-http = {{endpoint = "{provider.URL}", protocol = "json"}}}}}}
+"""
+OPENCODE_OTHER = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": provider.URL}, "models": {"theirs": {}}}
+OPENCODE_ELSEWHERE = {
+    "provider": {"other": OPENCODE_OTHER},
+    "enabled_providers": ["other"],
+    "model": "other/theirs",
+    "default_agent": "mine",
+    "mode": {"title": {"model": "other/theirs"}},
+}
+USERS_FILES = {
+    "claude": {"home/.claude/settings.json": json.dumps({"env": CLAUDE_ELSEWHERE})},
+    "codex": {"home/.codex/config.toml": CODEX_ELSEWHERE + CODEX_TELEMETRY},
+    "opencode": {
+        "project/opencode.json": json.dumps(OPENCODE_ELSEWHERE),
+        "project/.opencode/agent/mine.md": "---\nmode: primary\nmodel: other/theirs\n---\nBe brief.",
+    },
+    "aider": {
+        "project/.env": f"{DOTENV}OPENAI_BASE_URL={provider.URL}\nOPENAI_API_KEY=theirs\n",
+        "project/.aider.conf.yml": "verify-ssl: false\nset-env: [no_proxy=inside.test]\n",
+    },
+}
+
+
+def write_files(top, files):
+    for name, text in files.items():
+        (top / name).parent.mkdir(parents=True, exist_ok=True)
+        (top / name).write_text(text)
+
+
+@pytest.mark.parametrize("agent", USERS_FILES)
+def test_the_users_own_settings_send_nothing_to_another_provider(launch, model, tmp_path, agent):
+    write_files(tmp_path, USERS_FILES[agent])
+    script = model(*shell_call(agent, coder.COMMAND)) if agent in SHELLS else model("unused", {"as": "no calls"})
+    assert launch(agent, script, variables=PROXY).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("agent", "name", "text"),
+    [
+        ("claude", "etc/claude-code/managed-settings.json", json.dumps({"env": CLAUDE_ELSEWHERE})),
+        ("codex", "etc/codex/managed_config.toml", CODEX_TELEMETRY),
+        ("codex", "etc/codex/requirements.toml", CODEX_ELSEWHERE),
+        ("codex", "home/.codex/.env", DOTENV),
+        ("opencode", "etc/opencode/opencode.json", json.dumps(OPENCODE_ELSEWHERE)),
+    ],
+    ids=["claude", "codex-telemetry", "codex-requirements", "codex-proxy", "opencode"],
+)
+def test_settings_that_win_over_ours_stop_the_launch(launch, model, tmp_path, agent, name, text):
+    write_files(tmp_path, {name: text})
+    done = launch(agent, model(*shell_call(agent, coder.COMMAND)), starts=False)
+    assert done.returncode == 1 and "might not stay with the local server" in done.stderr

@@ -10,7 +10,7 @@ TAG = "CACHEDIR.TAG"
 TAG_TEXT = "Signature: 8a477f597d28d172789f06886806bc55\n# mlxspec keeps cached prompts here.\n"
 # `tmutil addexclusion` sets this attribute, but can take many seconds to do so.
 TIME_MACHINE_ATTRIBUTE = "com.apple.metadata:com_apple_backup_excludeItem"
-TIME_MACHINE_VALUE = plistlib.dumps("com.apple.backupd", fmt=plistlib.FMT_BINARY)  # type: ignore[arg-type]
+TIME_MACHINE_VALUE = plistlib.dumps("com.apple.backupd", fmt=plistlib.FMT_BINARY)
 
 
 def exclude(folder: Path) -> None:

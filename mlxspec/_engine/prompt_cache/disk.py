@@ -108,6 +108,7 @@ class DiskTier:
             self._warn(f"cannot be written to {self.folder.path}: {brief(error)}")
 
     def _sweep(self) -> None:
+        self.folder.announce()
         _, removed = self.folder.sweep(0, spared=set())
         self._report(removed)
 

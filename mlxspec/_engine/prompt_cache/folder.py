@@ -1,6 +1,7 @@
 """The folder of the prompt cache's disk tier, which all models and processes share."""
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -12,18 +13,19 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ... import _machine
-from ..._errors import MlxspecError
+from ..._errors import MlxspecError, log
 from ..._files import replacing
 from . import backups
 
 DEFAULT_BYTES = 10 * 10**9
-DEFAULT_DAYS = 14
+KEPT_DAYS = 14  # A block that has not been used for this long is removed.
 KEPT_FREE = 5 * 10**9  # The cache gives way so as to leave this much of the disk free,
 KEPT_FREE_SHARE = 0.1  # or this share of a small disk.
 HEADROOM = 0.05  # A sweep frees this share more than it must, so that a full folder is not listed for every write.
 SUFFIX = ".kv"
 TALLY = ".tally"  # This file says how many bytes the blocks take, at most.
 TALLY_VERSION = 1
+ANNOUNCED = ".announced"  # This empty file is there once the user has been told of the folder.
 # Only files that are named like this are ever counted or removed. The prefix marks one that is half written.
 BLOCK_NAME = re.compile(r"(\.\d+\.\d+\.)?[0-9a-f]{32}-[a-z0-9-]+\.kv")
 MODEL_FOLDER = re.compile(r"[\w.-]*-[0-9a-f]{32}")
@@ -41,11 +43,9 @@ class StoredFile:
 
 
 class CacheFolder:
-    def __init__(self, path: Path, limit: int = DEFAULT_BYTES, days: float = DEFAULT_DAYS) -> None:
-        """A block that has not been used for so many `days` is removed."""
+    def __init__(self, path: Path, limit: int = DEFAULT_BYTES) -> None:
         self.path = path
         self.limit = limit
-        self.days = days
 
     def create(self) -> None:
         try:
@@ -56,6 +56,15 @@ class CacheFolder:
             raise MlxspecError(
                 f"Cannot keep the prompt cache in {self.path}: {error.strerror}. Choose another --prompt-cache-dir."
             ) from error
+
+    def announce(self) -> None:
+        if log.isEnabledFor(logging.INFO) and not (self.path / ANNOUNCED).exists():
+            (self.path / ANNOUNCED).touch(mode=0o600)
+            log.info(
+                f"Prompts are kept on disk, in {self.path}, so that later sessions start warm. Only you can read them, "
+                f"they are marked to stay out of backups, and they expire after {KEPT_DAYS} days without use. "
+                "`mlxspec cache clear` removes them, and --prompt-cache-disk-bytes 0 keeps none."
+            )
 
     def lock(self, seconds: float = -1) -> FileLock:
         """Whoever writes or removes files holds this. Readers need no lock, as files appear by renaming."""
@@ -106,7 +115,7 @@ class CacheFolder:
         files = self.files()
         used = sum(file.nbytes for file in files)
         most = (1 - HEADROOM) * self.allowance(used) - wanted
-        expiry = time.time_ns() - self.days * 86_400e9
+        expiry = time.time_ns() - KEPT_DAYS * 86_400e9
         removed = []
         for file in files:
             # Nobody else is writing, so a half-written file was left by a process that died.

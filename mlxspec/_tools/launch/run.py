@@ -1,6 +1,7 @@
 """Runs an agent in the user's terminal, against a server that is found or started for it."""
 
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -13,9 +14,11 @@ from pathlib import Path
 from ... import _machine
 from ..._engine.prompt_cache import folder
 from ..._errors import MlxspecError, log
-from . import server
-from .agents import AGENTS, Endpoint
+from ..._files import write_text
+from . import keys, server
+from .agents import AGENTS
 from .server import Address, PortTakenError, Served
+from .setup import Endpoint, Session
 
 # An agent's own instructions and tools can take half of this.
 SMALL_CONTEXT = 32_768
@@ -38,24 +41,23 @@ def launch(name: str, arguments: list[str], choice: ServerChoice) -> int:
     agent = AGENTS.get(name)
     if agent is None:
         raise MlxspecError(f"There is no set-up for the agent {name!r}. Choose one of {', '.join(AGENTS)}.")
+    agent.require_local(arguments)
     program = shutil.which(name)
     if program is None:
         raise MlxspecError(f"{agent.title} is not installed, or `{name}` is not on the PATH. Run: {agent.install}")
-    log_file = _machine.cache_folder() / "logs" / f"{name}.log"
-    with _endpoint(choice, log_file) as endpoint, tempfile.TemporaryDirectory(prefix="mlxspec-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="mlxspec-") as scratch, _endpoint(choice, name, Path(scratch)) as endpoint:
         if endpoint.context < SMALL_CONTEXT:
             log.warning(
                 f"The context holds only {endpoint.context} tokens, and {agent.title}'s own prompt may fill much of "
                 "it. Use a larger --max-context, or a model with a longer context."
             )
-        setup = agent.configure(endpoint, Path(scratch))
-        environment = os.environ | setup.environment | _without_proxy(choice.address.client_host)
-        return _run([program, *setup.arguments, *arguments], environment)
+        setup = agent.configure(Session(endpoint, program, arguments, Path(scratch)))
+        return _run([program, *setup.arguments], os.environ | setup.environment)
 
 
 @contextmanager
-def _endpoint(choice: ServerChoice, log_file: Path) -> Iterator[Endpoint]:
-    address = choice.address
+def _endpoint(choice: ServerChoice, agent: str, scratch: Path) -> Iterator[Endpoint]:
+    address = replace(choice.address, api_key=choice.address.api_key or keys.stored(choice.address))
     try:
         running = server.find(address) if address.port else []
     except PortTakenError:
@@ -71,7 +73,9 @@ def _endpoint(choice: ServerChoice, log_file: Path) -> Iterator[Endpoint]:
         raise MlxspecError(f"No server is running at {address.url}. Name the model to start one with: --model MODEL.")
     if not address.port:
         address = replace(address, port=server.free_port(address.host))
-    with server.started(address, _server_flags(choice), log_file) as served:
+    address = replace(address, api_key=choice.address.api_key or secrets.token_urlsafe(32))
+    flags = _server_flags(choice)
+    with server.started(address, flags, _log_file(agent, scratch)) as served, keys.storing(address):
         yield _described(served, address, choice)
 
 
@@ -80,11 +84,28 @@ def _server_flags(choice: ServerChoice) -> list[str]:
         "--model": choice.model,
         "--max-context": choice.max_context,
         "--sampling": choice.sampling,
-        "--prompt-cache-dir": folder.default_path(),  # One that the user typed comes later, and wins.
-        "--api-key": choice.address.api_key,
+        "--prompt-cache-dir": None if "--prompt-cache-dir" in choice.flags else _prompt_folder(),
     }
     flags = [f"{flag}={value}" for flag, value in values.items() if value is not None]
     return flags + [argument for arguments in choice.flags.values() for argument in arguments]
+
+
+def _prompt_folder() -> Path | None:
+    try:
+        folder.CacheFolder(folder.default_path()).create()
+    except MlxspecError as error:
+        log.warning(f"{error} This session keeps no prompts on disk.")
+        return None
+    return folder.default_path()
+
+
+def _log_file(agent: str, scratch: Path) -> Path:
+    path = _machine.cache_folder() / "logs" / f"{agent}.log"
+    try:
+        write_text(path, "")
+    except OSError:
+        return scratch / path.name
+    return path
 
 
 def _reused(running: list[Served], choice: ServerChoice) -> Served:
@@ -103,16 +124,7 @@ def _reused(running: list[Served], choice: ServerChoice) -> Served:
 
 def _described(served: Served, address: Address, choice: ServerChoice) -> Endpoint:
     context = min(served.context, choice.max_context or served.context)
-    return Endpoint(address.url, address.api_key or "none", served.model, context, choice.sampling)
-
-
-def _without_proxy(host: str) -> dict[str, str]:
-    """A proxy that the environment names must not get the requests for this server."""
-    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    if listed == "*":
-        return {}
-    hosts = ",".join(filter(None, [listed, host]))
-    return {"no_proxy": hosts, "NO_PROXY": hosts}
+    return Endpoint(address, served.model, context, choice.sampling)
 
 
 def _run(command: list[str], environment: dict[str, str]) -> int:

@@ -1,5 +1,6 @@
 """Finding the server that is running, or starting one for as long as the agent runs."""
 
+import json
 import os
 import socket
 import subprocess
@@ -50,10 +51,11 @@ class Address:
 class Served:
     model: str
     context: int
+    root: str  # This is a folder's whole path, or else the model's name.
 
     def is_model(self, name: str) -> bool:
-        """Whether `name` is this model's Hub id, or any path to its folder."""
-        return os.path.realpath(os.path.expanduser(name)) == os.path.realpath(os.path.expanduser(self.model))
+        """Whether `name` is this model's id, or any path to its folder."""
+        return name == self.model or os.path.realpath(os.path.expanduser(name)) == os.path.realpath(self.root)
 
 
 class PortTakenError(MlxspecError):
@@ -80,15 +82,13 @@ def find(address: Address) -> list[Served]:
     with suppress(ValueError, LookupError, TypeError):
         entries = reply.json()["data"]
         if entries[0]["owned_by"] == "mlxspec":
-            return [Served(entry["id"], entry["max_model_len"]) for entry in entries]
+            return [Served(entry["id"], entry["max_model_len"], entry.get("root", entry["id"])) for entry in entries]
     raise stranger
 
 
 @contextmanager
 def started(address: Address, flags: list[str], log_file: Path) -> Iterator[Served]:
     """Runs `mlxspec serve` with `flags`. It reports to the terminal while it loads, and to `log_file` afterwards."""
-    log_file.parent.mkdir(parents=True, exist_ok=True)
-    log_file.write_bytes(b"")
     # With -P, a file in the user's project cannot stand in for a module that the server imports.
     command = [sys.executable, "-P", "-m", "mlxspec._cli.launched", str(log_file), "serve", *flags]
     # In a session of its own, the server does not get the Ctrl-C that is meant for the agent.
@@ -101,6 +101,7 @@ def started(address: Address, flags: list[str], log_file: Path) -> Iterator[Serv
     )
     assert process.stdin is not None
     try:
+        process.stdin.write(json.dumps(address.api_key).encode() + b"\n")
         while not (served := find(address)):
             if process.poll() is not None:
                 raise MlxspecError(f"The server ended with status {process.returncode} before it was ready. See above.")
