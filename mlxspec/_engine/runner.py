@@ -116,11 +116,11 @@ class Runner:
         if self._wiring is None:
             self._wiring = ExitStack()
             self._wiring.enter_context(wired_memory())
-        for scheduler in self._schedulers.values():
-            if scheduler.busy:
-                scheduler.step()
-                if len(self._schedulers) > 1:  # Otherwise its failure could be taken for another scheduler's.
-                    scheduler.settle()
+        busy = [scheduler for scheduler in self._schedulers.values() if scheduler.busy]
+        for scheduler in busy:
+            scheduler.step()
+            if len(busy) > 1:  # A pass that it has queued could fail while another scheduler waits.
+                scheduler.settle()
         for call in list(self._calls):
             if call.stream.request.status is not Status.WAITING:
                 self._collect(call)

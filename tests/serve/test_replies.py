@@ -178,3 +178,24 @@ def test_a_missing_or_broken_recommendation_is_named(tmp_path, notices):
     (folder / "generation_config.json").write_text('{"temperature": "hot"}')
     with pytest.raises(mlxspec.MlxspecError, match=r"generation_config\.json, temperature should"):
         mlxspec.load(folder, backend="stock").generate("Hi", sampling="model", max_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "repeats"),
+    [
+        ({}, True),
+        ({"repetition_context_size": 200}, False),
+        ({"repetition_context_size": 0}, False),
+        ({"repeat_last_n": -1}, False),
+        ({"repeat_last_n": 0}, True),
+    ],
+    ids=str,
+)
+def test_a_request_may_widen_the_repetition_penalty_to_reach_a_long_loop(engine, fields, repeats):
+    messages = [{"role": "user", "content": "Hmm" + "." * 30}]
+    reply, _ = served(engine, messages=messages, repeat_penalty=1000, max_tokens=1, **fields)
+    assert (reply.reasoning == "Hmm") == repeats
+
+
+def test_a_seed_of_minus_one_is_random(engine):
+    assert len({served(engine, temperature=50, seed=-1)[0].reasoning for _ in range(3)}) > 1
