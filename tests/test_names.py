@@ -5,8 +5,6 @@ from collections import defaultdict
 
 from support import ROOT
 
-NOT_YET_RENAMED = {"Reply"}
-
 
 def test_no_two_classes_share_a_name_even_if_one_is_private():
     places = defaultdict(list)
@@ -15,4 +13,4 @@ def test_no_two_classes_share_a_name_even_if_one_is_private():
             if isinstance(node, ast.ClassDef):
                 places[node.name.lstrip("_")].append(str(path.relative_to(ROOT)))
     assert places["Scheduler"] == ["mlxspec/_engine/scheduler.py"]
-    assert {name: paths for name, paths in places.items() if len(paths) > 1 and name not in NOT_YET_RENAMED} == {}
+    assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}

@@ -32,7 +32,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_config(folder: Path, name: str) -> dict[str, Any]:
     if not (folder / "config.json").exists():
         if any(folder.glob("*.gguf")) or "gguf" in Path(name).name.lower():
-            raise MlxspecError(f"{name} holds GGUF  {GGUF_REMEDY}")
+            raise MlxspecError(f"{name} holds GGUF files. {GGUF_REMEDY}")
         raise MlxspecError(f"{name} has no config.json. Give the folder of a model, or finish its download.")
     config = read_json(folder / "config.json")
     if not isinstance(config.get("text_config") or {}, dict):

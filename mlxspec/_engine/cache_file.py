@@ -14,6 +14,7 @@ import mlx.core as mx
 from mlx_lm.models import cache as stock
 
 from .._chat.prompt import EncodedPrompt, PromptInput
+from .._decode.sequence import Sequence
 from .._errors import MlxspecError, OptionError, brief, log
 from .._model.kv import QUANTIZED_PARTS
 from .._model.state import Snapshot
@@ -101,12 +102,18 @@ class CacheFileConversation(Conversation):
         target = self.core.target
         own = target.make_cache(kv_quantization(self.options))
         target.forward(mx.array([0]), own)
-        snapshot = self._file.snapshot(like=own.snapshot(1))
-
+        like = own.snapshot(1)
         cache = self.scheduler.cache
         assert isinstance(cache, LastSequence)
-        cache.sequence = cache.new_sequence()
-        cache.sequence.restore(tokens, Snapshot.join(snapshot.length, {"target": snapshot}))
+
+        def restored() -> Sequence:
+            snapshot = self._file.snapshot(like)
+            sequence = self.core.sequences(self.options)()
+            sequence.restore(tokens, Snapshot.join(snapshot.length, {"target": snapshot}))
+            return sequence
+
+        cache.sequence = restored()
+        cache.new_sequence = restored  # A request that starts again must not prefill the tokens that only stand in.
         return replace(encoded, tokens=tokens)
 
 

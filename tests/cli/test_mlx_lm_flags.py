@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import itertools
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from support.tiny import architectures
 
 from mlxspec._cli.app import app
 from mlxspec._cli.serve import _size
+from mlxspec._decode.round import Round
 
 COMMANDS = {"generate": "generate", "chat": "chat", "server": "serve", "convert": "convert"}
 REFUSED = [
@@ -157,6 +159,18 @@ def test_a_cache_file_spares_its_tokens_on_any_back_end(checkpoint, stored, cli,
     continued = cli(*command, "-p", "six", "--prompt-cache-file", stored(folder)).json()
     assert (continued["tokens"], continued["prompt_tokens"]) == (whole["tokens"], whole["prompt_tokens"])
     assert continued["cached_tokens"] == len("<user\n" + DOCUMENT)
+
+
+def test_after_a_gpu_time_out_a_reply_starts_from_the_cache_file_again(checkpoint, stored, same_reply, monkeypatch):
+    read, rounds = Round.read, itertools.count()
+
+    def time_out_once(verified):
+        if next(rounds) == 3:
+            raise RuntimeError("[METAL] Command buffer execution failed: Impacting Interactivity")
+        return read(verified)
+
+    monkeypatch.setattr(Round, "read", time_out_once)
+    assert "Trying once more" in same_reply("--prompt-cache-file", stored(checkpoint("llama"))).err
 
 
 def test_a_quantized_cache_file_without_a_template(base_model, stored, cli, same_reply):

@@ -10,6 +10,7 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from support.oracles import MLX_BACKEND, PROMPT
+from support.tiny import heads
 
 import mlxspec
 
@@ -56,6 +57,14 @@ def test_an_adapter_is_read_first(checkpoint, tmp_path, waits):
     (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
     waits.clear()
     reply(folder, adapter_path=tmp_path, dtype="float16")
+    assert waits == []
+
+
+@pytest.mark.parametrize("head_bits", [None, 16])
+@pytest.mark.parametrize("kind", ["eagle3_speculators", "dflash"])
+def test_a_published_head_is_read_before_it_is_quantized_or_cast(checkpoint, tmp_path, waits, kind, head_bits):
+    head = heads.write(kind, tmp_path, dtype="float16")
+    assert reply(checkpoint("qwen3", dtype="bfloat16", **heads.TARGET), draft_model=head, head_bits=head_bits).drafted
     assert waits == []
 
 
