@@ -1,6 +1,5 @@
 """Short lists of tokens with their logits."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -46,12 +45,3 @@ class Candidates:
         """Return each row's `count` likeliest candidates, the likeliest first."""
         columns = top_k(self.logits, count)
         return Candidates(mx.take_along_axis(self.logits, columns, axis=-1), self.tokens_at(columns))
-
-    def dense(self, vocab_size: int) -> mx.array:
-        """Return the logits [rows, vocabulary]."""
-        if self.ids is None:
-            return self.logits
-        rows = self.logits.shape[0]
-        nothing = mx.full((rows, vocab_size), -math.inf, self.logits.dtype)
-        # A masked candidate may repeat the id of a real one, and must not overwrite it.
-        return nothing.at[mx.arange(rows)[:, None], self.ids].maximum(self.logits)

@@ -140,7 +140,7 @@ class _RecurrenceCall:
 
 
 @dataclass
-class _Window:
+class _ConvInput:
     """A short convolution's input: the `size` rows that were cached, and then the pass's rows."""
 
     padded: mx.array
@@ -160,19 +160,20 @@ class _LayerPass:
     before: list[Any] | None = None  # These are the slots as the pass found them.
     conv_inputs: list[mx.array] = field(default_factory=list)
     calls: list[_RecurrenceCall] = field(default_factory=list)
-    sources: list[_RecurrenceCall | _Window] | None = None  # Each slot has one, unless the pass cannot be replayed.
+    # Each slot has one, unless the pass cannot be replayed.
+    sources: list[_RecurrenceCall | _ConvInput] | None = None
     path: list[int] | None = None  # These rows of a tree were committed.
 
     def find_sources(self, slots: list[Any], rows: int) -> None:
         """A slot holds either what a recurrence returned, or the last rows of the next convolution's input."""
         returned = {id(call.state): call for call in self.calls}
         conv_inputs = iter(self.conv_inputs)
-        sources: list[_RecurrenceCall | _Window] = []
+        sources: list[_RecurrenceCall | _ConvInput] = []
         for slot in slots:
             if id(slot) in returned:
                 sources.append(returned[id(slot)])
             elif (padded := next(conv_inputs, None)) is not None and _is_window_of(slot, padded, rows):
-                sources.append(_Window(padded, slot.shape[1]))
+                sources.append(_ConvInput(padded, slot.shape[1]))
         self.sources = sources if len(sources) == len(slots) else None
         for call in self.calls:
             call.state = None

@@ -14,6 +14,7 @@ from support.oracles import PROMPT, draft_logits, drafts_along, intercept, linux
 from support.tiny import heads
 
 import mlxspec
+from mlxspec._api import load_core
 from mlxspec._decode.draft import Budget
 from mlxspec._decode.sampling import Sampler
 from mlxspec._drafters.heads.autoregressive import AutoregressiveHead
@@ -47,8 +48,8 @@ def twins(request, checkpoint):
     folder = checkpoint(name, bits, **options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("mlxspec._backends.cpu.fused.install", lambda *_: False)
-        apart = mlxspec.load(folder)._core.target
-    models = mlxspec.load(folder)._core.target, apart
+        apart = load_core(folder).target
+    models = load_core(folder).target, apart
     for model in models:
         for tap in (0, 1, len(model.network.layers), FINAL):
             model.tap(tap)

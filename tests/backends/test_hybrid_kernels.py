@@ -15,7 +15,7 @@ from mlx_lm.models.mla import MultiLinear
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchLinear
 from support.oracles import linux_only
 
-import mlxspec
+from mlxspec._api import load_core
 from mlxspec._backends.cpu import CPUBackend, recurrent
 from mlxspec._backends.cpu.layers import pack
 from mlxspec._drafters import vocabulary
@@ -271,7 +271,7 @@ def primitives(*arrays):
 @pytest.mark.parametrize("parents", [[-1, 0, 1, 2], [-1, 0, 0, 1]])
 @pytest.mark.parametrize(("name", "delta"), [("qwen3_5_moe", "NormedDelta"), ("qwen3_next", "GatedDelta")])
 def test_a_hybrid_runs_on_the_kernels_and_writes_its_state_once_a_round(checkpoint, notices, name, delta, parents):
-    target = mlxspec.load(checkpoint(name, bits=4), method="none")._core.target
+    target = load_core(checkpoint(name, bits=4), method="none").target
     assert not target.turned_off and "No CPU kernel" not in notices.text
     cache = target.make_cache()
     block = mx.array([5, 6, 7, 8])
@@ -286,7 +286,7 @@ def test_a_hybrid_runs_on_the_kernels_and_writes_its_state_once_a_round(checkpoi
 
 
 def test_a_trimmed_drafter_borrows_the_rows_of_a_repacked_output_matrix(checkpoint):
-    target = mlxspec.load(checkpoint("qwen3_5_moe", bits=4), method="none")._core.target
+    target = load_core(checkpoint("qwen3_5_moe", bits=4), method="none").target
     trimmed = vocabulary.trim(target, 77, [])
     assert np.shares_memory(trimmed.frequent.layers[0].panels, target.output_matrix.panels)
     states = target.embedding(mx.array([1, 2]))

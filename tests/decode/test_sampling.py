@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from mlx_lm import sample_utils
 from support import tiny
 from support.drafting import unroll
-from support.oracles import END, PROMPT, SETTINGS, chi_squared_fits, plain, script, stock_model
+from support.oracles import END, PROMPT, SETTINGS, chi_squared_fits, dense, plain, script, stock_model
 
 import mlxspec
+from mlxspec._api import load_core
 from mlxspec._backends import choose
 from mlxspec._backends.selection import SORT_WHOLE, top_k
 from mlxspec._decode.accept import rejection_sample
@@ -47,7 +48,7 @@ def scores_of(sampler, logits):
 
 
 def distribution(sampler, logits):
-    return np.array(mx.softmax(scores_of(sampler, logits).dense(sampler.vocab_size), axis=-1))
+    return np.array(mx.softmax(dense(scores_of(sampler, logits), sampler.vocab_size), axis=-1))
 
 
 def many_trials(draft_logits, target_logits, draws, draft_ids=None, **options):
@@ -273,7 +274,7 @@ def test_nan_logits_end_only_their_own_request_after_the_tokens_before_them(chec
     assert expected[place] not in other_prompt + other_expected
 
     folder = poisoned(tmp_path / "model", "model.embed_tokens.weight", expected[place])
-    core = mlxspec.load(folder, backend="stock", method=method, max_tokens=12)._core
+    core = load_core(folder, backend="stock", method=method, max_tokens=12)
     scheduler = Conversation(core).scheduler
     failing = core.request(core.encode(PROMPT, core.defaults), core.defaults)
     other = core.request(core.encode(other_prompt, core.defaults), core.defaults)

@@ -17,6 +17,7 @@ from support.oracles import (
     assert_drafts_match,
     assert_follows,
     chi_squared_fits,
+    dense,
     drafts_along,
     plain,
     reference,
@@ -98,7 +99,7 @@ def test_a_trees_table_holds_the_scores_that_a_chain_would_get(pair, name):
     candidates, table = lattice.table(anchor, 4)
     for row in range(3):
         for index, previous in enumerate(candidates[row - 1] if row else anchor):
-            scores = lattice.after(row, previous[None]).dense(block_heads.VOCAB)[0]
+            scores = dense(lattice.after(row, previous[None]), block_heads.VOCAB)[0]
             np.testing.assert_allclose(table[row, index], scores[candidates[row]], atol=1e-4)
 
 

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from support.oracles import BACKENDS, PROMPT
+from support.oracles import BACKENDS, PROMPT, draft_logits
 from support.tiny import block_heads, heads
 
 from mlxspec._api import load_core
@@ -151,7 +151,7 @@ def test_a_batch_drafts_what_each_sequence_would_alone(checkpoint, tmp_path, nam
         assert ours.tokens.tolist() == alone.tokens.tolist()
         assert (ours.tree and ours.tree.parents) == (alone.tree and alone.tree.parents)
         if alone.scores:
-            np.testing.assert_allclose(ours.scores.dense(256), alone.scores.dense(256), atol=2e-3)
+            np.testing.assert_allclose(draft_logits(ours), draft_logits(alone), atol=2e-3)
 
 
 @pytest.mark.parametrize("name", [name for name in WITH_WEIGHTS if name != "other tokenizer"])

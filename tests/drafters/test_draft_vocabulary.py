@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support.oracles import PROMPT, drafts_along
 
 import mlxspec
+from mlxspec._api import load_core
 from mlxspec._drafters import vocabulary
 
 SIZE = 128  # The tiny models' tokens are bytes, so the first 128 are ASCII.
@@ -24,7 +25,7 @@ def least_saving(monkeypatch):
 
 @pytest.fixture(scope="module")
 def target(checkpoint):
-    return mlxspec.load(checkpoint("llama", bits=4), backend="stock")._core.target
+    return load_core(checkpoint("llama", bits=4), backend="stock").target
 
 
 def scores_of(logits, target):
@@ -100,7 +101,7 @@ def test_heads_and_draft_models_are_trimmed_by_default_and_keep_their_calibratio
 
 def test_a_draft_model_that_scales_its_logits_is_left_whole(checkpoint, least_saving, target):
     least_saving(0)
-    drafter = mlxspec.load(checkpoint("llama"), backend="stock")._core.target
+    drafter = load_core(checkpoint("llama"), backend="stock").target
     assert vocabulary.trim_if_it_pays(drafter, target, []) is not None
     unscaled = drafter.output_matrix
     drafter.output_matrix = lambda states: 8 * unscaled(states)

@@ -22,6 +22,7 @@ from support.oracles import (
 from support.tiny import language
 
 import mlxspec
+from mlxspec._api import load_core
 from mlxspec._checkpoint.language_model import open_folder
 from mlxspec._config import LoadConfig
 from mlxspec._drafters.assistant import drafter as assistant
@@ -121,7 +122,7 @@ def test_a_head_takes_its_targets_dtype(checkpoint, tmp_path, name):
     source = checkpoint(name, bits=4, dtype="bfloat16")
     config = LoadConfig().updated(method="auto" if PAIRS[name][1] else "mtp")
     opened = open_drafter(LocalDrafter(name, source), open_folder(target, name), config)
-    opened.finish(mlxspec.load(target, backend="stock", method="none")._core.target)
+    opened.finish(load_core(target, backend="stock", method="none").target)
     kinds = {array.dtype for _, array in tree_flatten(opened.network.parameters())}
     assert {kind for kind in kinds if mx.issubdtype(kind, mx.floating)} == {mx.float16}
 

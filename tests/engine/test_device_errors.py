@@ -9,6 +9,7 @@ from support.oracles import PROMPT, plain
 
 import mlxspec
 from mlxspec import _machine
+from mlxspec._api import load_core
 from mlxspec._cli import app
 from mlxspec._decode.round import Round
 from mlxspec._decode.sequence import Sequence
@@ -52,7 +53,7 @@ def pending(monkeypatch):
 
 @pytest.fixture(scope="module")
 def core(checkpoint):
-    return mlxspec.load(checkpoint("llama"), backend="stock", method="none", max_tokens=6)._core
+    return load_core(checkpoint("llama"), backend="stock", method="none", max_tokens=6)
 
 
 def failure():

@@ -8,6 +8,7 @@ import pytest
 from support.oracles import PROMPT, plain, stock_model
 
 import mlxspec
+from mlxspec._api import load_core
 from mlxspec._engine.conversation import Conversation
 from mlxspec._errors import ContextLengthError
 from mlxspec._options import Options
@@ -105,7 +106,7 @@ def test_a_cache_setting_that_cannot_work_is_refused_at_load(checkpoint):
 
 
 def test_a_reply_that_is_left_early_ends_like_any_other(checkpoint, calibrations):
-    core = mlxspec.load(checkpoint("llama"), method="suffix")._core
+    core = load_core(checkpoint("llama"), method="suffix")
     conversation = Conversation(core)
     stream = conversation.stream(PROMPT)
     said = [next(stream).token for _ in range(12)]
@@ -118,9 +119,7 @@ def test_a_reply_that_is_left_early_ends_like_any_other(checkpoint, calibrations
 
 def test_a_kept_sequence_counts_its_index_and_has_let_go_of_its_scratch_caches(checkpoint):
     def kept_bytes(method, **options):
-        conversation = Conversation(
-            mlxspec.load(checkpoint("qwen3_5"), backend="stock")._core, method=method, **options
-        )
+        conversation = Conversation(load_core(checkpoint("qwen3_5"), backend="stock"), method=method, **options)
         stream = conversation.stream(PROMPT)
         for _ in range(8):
             next(stream)

@@ -9,6 +9,7 @@ from support.oracles import PROMPT, Scripted, chi_squared_fits, plain, script, s
 from support.tiny import agent
 
 import mlxspec
+from mlxspec._api import load_core
 from mlxspec._chat.events import End, Reasoning, Text
 from mlxspec._decode.draft import Draft
 from mlxspec._decode.reply import Reply
@@ -68,7 +69,7 @@ def paired(checkpoint, name, drafter, **options):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_shared_pass_gives_each_sequence_its_own_logits(checkpoint, name):
-    target, rng = mlxspec.load(checkpoint(name), method="none", backend="stock")._core.target, np.random.default_rng(0)
+    target, rng = load_core(checkpoint(name), method="none", backend="stock").target, np.random.default_rng(0)
     target.tap(FINAL)
     assert bool(target.capabilities.batching) == (name != "gpt2")
     shapes = [(13, 1, None), (2, 4, Tree([-1, 0, 0, 1]) if target.capabilities.trees else None), (9, 3, None)]
@@ -93,7 +94,7 @@ def test_a_shared_pass_gives_each_sequence_its_own_logits(checkpoint, name):
 
 
 def test_a_shared_pass_multiplies_by_each_matrix_once(checkpoint, tmp_path):
-    target = mlxspec.load(checkpoint("qwen3_5", bits=4), method="none", backend="stock")._core.target
+    target = load_core(checkpoint("qwen3_5", bits=4), method="none", backend="stock").target
 
     def products(count):
         outputs = target.verify([Block(mx.array([1, 2]), target.make_cache()) for _ in range(count)])

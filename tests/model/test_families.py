@@ -25,6 +25,7 @@ from support.oracles import (
 )
 
 import mlxspec
+from mlxspec._api import load_core
 from mlxspec._engine.conversation import Conversation
 from mlxspec._model.kv import QuantizedCache
 
@@ -87,7 +88,7 @@ def assert_each_token_is_nearly_the_best(folder, tokens, margin):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.matrix
 def test_on_our_kernels_logits_do_not_depend_on_the_block(checkpoint, name, bits):
-    target = mlxspec.load(checkpoint(name, bits), method="none")._core.target
+    target = load_core(checkpoint(name, bits), method="none").target
     tokens = mx.array(PROMPT + PROMPT)
 
     def logits(sizes):
@@ -102,7 +103,7 @@ def test_on_our_kernels_logits_do_not_depend_on_the_block(checkpoint, name, bits
 @pytest.mark.parametrize("name", [name for name in tiny.TARGETS if name != "deepseek_v3"])
 def test_our_kernels_give_mlx_lms_logits(checkpoint, name):
     folder = checkpoint(name)
-    target = mlxspec.load(folder, method="none")._core.target
+    target = load_core(folder, method="none").target
     expected = stock_model(folder)[0](mx.array([PROMPT]))[0]
     np.testing.assert_allclose(target.forward(mx.array(PROMPT), target.make_cache()).logits, expected, atol=2e-3)
 

@@ -18,6 +18,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from support import releases
 
 import mlxspec
+from mlxspec._api import load_core
 from mlxspec._engine.prompt_cache import block_file
 from mlxspec._model import verdicts
 
@@ -153,6 +154,6 @@ def test_cache_blocks_hold_the_rows_that_mlx_lm_computes_and_can_be_cleared(cli,
 
 @newest_only
 def test_a_verdict_reads_as_what_the_probe_finds_today(files):
-    target = mlxspec.load("converted", backend="stock", method="none")._core.target
+    target = load_core("converted", backend="stock", method="none").target
     verdict = verdicts.read(Path("verdict.json"))
     assert (verdict.capabilities, verdict.turned_off) == (target.capabilities, target.turned_off)

@@ -114,9 +114,19 @@ def reference(name):
     return np.load(DATA / "reference" / f"{name}.npz")
 
 
+def dense(candidates, vocab_size):
+    """Their logits as [rows, vocabulary]."""
+    if candidates.ids is None:
+        return candidates.logits
+    rows = candidates.logits.shape[0]
+    nothing = mx.full((rows, vocab_size), -np.inf, candidates.logits.dtype)
+    # A masked candidate may repeat the id of a real one, and must not overwrite it.
+    return nothing.at[mx.arange(rows)[:, None], candidates.ids].maximum(candidates.logits)
+
+
 def draft_logits(draft, vocab_size=256):
     """The scores that a chain was drawn from: [draft tokens, vocabulary]."""
-    return np.array(draft.scores.dense(vocab_size))
+    return np.array(dense(draft.scores, vocab_size))
 
 
 def drafts_along(engine, tokens, pattern=(0, 3, 1, 0, 2, 3)):

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-import mlxspec
+from mlxspec._api import load_core
 from mlxspec._tools.bench import arms, cases, plots, runs, suite, verdict
 from mlxspec._tools.bench.summary import summarise
 from mlxspec._tools.prompt_sets.entry import Entry
@@ -141,7 +141,7 @@ def test_the_output_opens_with_the_verdict_whose_command_runs_that_setting(cli, 
 
 def test_each_drafters_arms_name_it_and_lookups_name_none(checkpoint):
     model = checkpoint("llama")
-    core = mlxspec.load(model, draft_model=model, backend="stock")._core
+    core = load_core(model, draft_model=model, backend="stock")
     made = arms.ours({"a/small": core, "b/small": core}, ["auto", "ngram"], [])
     assert {arm.name: arm.settings["draft_model"] for arm in made} == {
         "auto (small)": "a/small",
@@ -227,7 +227,7 @@ def test_a_case_names_its_models_and_marks_others_figures(cli, command, checkpoi
 
 
 def test_padding_reaches_the_length_and_keeps_the_prompt(checkpoint):
-    short, long = suite.tasks(mlxspec.load(checkpoint("llama"))._core, [Entry("hello")], [0, 300])
+    short, long = suite.tasks(load_core(checkpoint("llama")), [Entry("hello")], [0, 300])
     assert len(long.tokens) == 300 and long.tokens[-len(short.tokens) :] == short.tokens
 
 

@@ -10,7 +10,7 @@ from support import tiny
 from support.oracles import MLX_BACKEND, PROMPT, plain
 from support.tiny import architectures
 
-import mlxspec
+from mlxspec._api import load_core
 from mlxspec._backends.metal import MetalBackend
 from mlxspec._model.kv import WindowCache
 from mlxspec._model.model import Model
@@ -130,7 +130,7 @@ def test_a_fault_that_plain_decoding_shares_is_found_by_mlx_lm(check, checkpoint
 
 def test_a_divergence_is_a_tie_or_a_bug_by_its_margin(checkpoint, tmp_path):
     def finding(folder):
-        return same_output("output", mlxspec.load(folder, backend=MLX_BACKEND)._core, runs)
+        return same_output("output", load_core(folder, backend=MLX_BACKEND), runs)
 
     def tie(tensors):
         tensors["lm_head.weight"][rival] = tensors["lm_head.weight"][tokens[3]]
@@ -151,7 +151,7 @@ def test_experts_in_16_bits_are_given_the_benefit_of_the_doubt(checkpoint, margi
     folder = checkpoint("qwen3_5_moe", bits=4, dtype="bfloat16")
     tokens, logprobs = plain(folder, count=1)
     rival = int(np.abs(logprobs[0].max() - margin - logprobs[0]).argmin())
-    core = mlxspec.load(folder, backend=MLX_BACKEND, method="none")._core
+    core = load_core(folder, backend=MLX_BACKEND, method="none")
     assert same_output("output", core, [(PROMPT, tokens, [rival])]).status == status
 
 
@@ -159,7 +159,7 @@ def test_margins_follow_the_noise_of_the_weights_as_they_were_stored(checkpoint,
     """A back end may widen every weight to float32, and still round as much as a 16-bit model does."""
 
     def margin(**form):
-        core = mlxspec.load(checkpoint("llama", **form), backend=backend, method="none")._core
+        core = load_core(checkpoint("llama", **form), backend=backend, method="none")
         return np.median([score.margin for score in rounding.scores(core, PROMPT, PROMPT)])
 
     assert margin(bits=4, dtype="bfloat16") > 4 * margin()
@@ -170,6 +170,6 @@ def test_margins_follow_the_noise_of_the_weights_as_they_were_stored(checkpoint,
     [([0.9] * 4, "ok"), ([2, 0, 0, 0], "warning"), ([2, 2, 0, 0], "FAILED"), ([4, 0], "FAILED"), ([np.nan], "FAILED")],
 )
 def test_one_token_a_little_past_its_margin_is_no_bug(checkpoint, monkeypatch, gaps, status):
-    core = mlxspec.load(checkpoint("llama"), backend=MLX_BACKEND, method="none")._core
+    core = load_core(checkpoint("llama"), backend=MLX_BACKEND, method="none")
     monkeypatch.setattr(rounding, "scores", lambda *_: [rounding.Score(gap, 1, 3) for gap in gaps])
     assert same_as_mlx_lm(core, [(PROMPT, PROMPT)]).status == status

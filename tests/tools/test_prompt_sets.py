@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlxspec
+from mlxspec._api import load_core
 from mlxspec._tools.prompt_sets import formats
 from mlxspec._tools.prompt_sets.entry import Entry
 from mlxspec._tools.prompt_sets.read import read_entries
@@ -149,7 +150,7 @@ def test_tools_are_kept(read, tools):
 
 def test_tools_reach_the_template_or_the_user_is_told(checkpoint, tmp_path, notices):
     def encoded(folder):
-        core = mlxspec.load(folder, backend="stock")._core
+        core = load_core(folder, backend="stock")
         return bytes(EntryEncoder(core, 1000)(Entry("Hi", tools=[{"type": "function", "function": WEATHER}])))
 
     folder = shutil.copytree(checkpoint("llama"), tmp_path / "model")
