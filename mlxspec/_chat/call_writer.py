@@ -53,10 +53,12 @@ class CallWriter:
     def __init__(self, tool: Tool, events: list[ReplyEvent]) -> None:
         self.tool = tool
         self.declared = schemas.properties(tool.parameters, tool.parameters)
+        self._others = schemas.other_values(tool.parameters, tool.parameters)
         self.keys: set[str] = set()  # These have been written.
         self._events = events
         self._id = f"call_{uuid.uuid4().hex[:24]}"
         self._written: list[str] = []
+        self._schema: Any = None  # This is the open value's.
         self._types: set[str] = set()  # The open value may have these types.
         self._held: list[str] = []  # This is the open value, until it is known to be a string.
         self._streaming = False
@@ -71,7 +73,8 @@ class CallWriter:
     def _write_key(self, key: str) -> None:
         self._write((", " if self.keys else "{") + to_json(key) + ": ")
         self.keys.add(key)
-        self._types = schemas.types(self.declared.get(key), self.tool.parameters)
+        self._schema = self.declared.get(key, self._others)
+        self._types = schemas.types(self._schema, self.tool.parameters)
 
     def put(self, key: str, value: Any) -> None:
         """Writes a whole value that the format itself gave a type."""
@@ -108,7 +111,13 @@ class CallWriter:
                 self._write(to_json(start)[:-1])
 
     def close(self) -> None:
-        self._write('"' if self._streaming else to_json(typed("".join(self._held), self._types)))
+        if self._streaming:
+            self._write('"')
+            return
+        text = "".join(self._held)
+        branches = schemas.alternatives(self._schema, self.tool.parameters)
+        is_listed = any(text in schemas.constants(branch) for branch in branches)
+        self._write(to_json(text if is_listed else typed(text, self._types)))
 
     def finish(self) -> None:
         self._write("}" if self.keys else "{}")

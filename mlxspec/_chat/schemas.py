@@ -2,6 +2,7 @@
 
 import json
 from typing import Any
+from urllib.parse import unquote
 
 from .tools import Json
 
@@ -19,24 +20,39 @@ TYPE_NAMES = {
 
 
 def resolve(schema: Any, root: Json) -> Json:
-    """The schema with its `$ref`, or its `allOf` of one item, replaced by what that stands for."""
-    for _ in range(MAX_DEPTH):
-        if not isinstance(schema, dict):
-            break
-        if isinstance(schema.get("$ref"), str):
-            schema = _target(schema["$ref"], root) | without(schema, "$ref")
-        elif len(parts := _list(schema, "allOf")) == 1 and isinstance(parts[0], dict):
-            schema = parts[0] | without(schema, "allOf")
+    """The schema with all that its `$ref` and `allOf` stand for. Of two values for one keyword, the outer is kept."""
+    resolved: Json = {}
+    pending = [schema]
+    seen: set[int] = set()
+    while pending and len(seen) < MAX_DEPTH:
+        part = pending.pop()
+        if not isinstance(part, dict) or id(part) in seen:
+            continue
+        seen.add(id(part))
+        resolved = _merged(part, resolved)
+        pending += _list(part, "allOf")[:MAX_DEPTH]
+        if isinstance(part.get("$ref"), str) and part["$ref"].startswith("#"):
+            pending.append(pointed_to(part["$ref"][1:], root))
+    return without(resolved, "$ref", "allOf")
+
+
+def _merged(first: Json, second: Json) -> Json:
+    merged = first | second
+    if isinstance(first.get("properties"), dict) and isinstance(second.get("properties"), dict):
+        merged["properties"] = first["properties"] | second["properties"]
+    if _list(first, "required") and _list(second, "required"):
+        merged["required"] = list(dict.fromkeys(map(str, first["required"] + second["required"])))
+    return merged
+
+
+def pointed_to(pointer: str, node: Any) -> Any:
+    """What a JSON pointer from a URL stands for, or None."""
+    for step in unquote(pointer).split("/", MAX_DEPTH + 1)[1:]:
+        if isinstance(node, list):
+            node = node[int(step)] if step.isdecimal() and len(step) < 9 and int(step) < len(node) else None
         else:
-            return schema
-    return {}
-
-
-def _target(reference: str, root: Json) -> Json:
-    node: Any = root if reference.startswith("#") else None
-    for step in reference.split("/")[1:]:
-        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-    return node if isinstance(node, dict) else {}
+            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    return node
 
 
 def without(schema: Json, *keys: str) -> Json:
@@ -58,7 +74,7 @@ def alternatives(schema: Any, root: Json) -> list[Json]:
         node = resolve(pending.pop(0), root)
         if union := _list(node, "anyOf") + _list(node, "oneOf"):
             shared = without(node, "anyOf", "oneOf")
-            pending[:0] = [shared | resolve(branch, root) for branch in union]
+            pending[:0] = [_merged(shared, resolve(branch, root)) for branch in union[:MAX_INLINED]]
         elif isinstance(node.get("type"), list):
             branches += [node | {"type": name} for name in node["type"]]
         else:
@@ -90,11 +106,23 @@ def types(schema: Any, root: Json) -> set[str]:
 
 def properties(schema: Any, root: Json) -> Json:
     """The schema of each key that an object may have."""
-    found: Json = {}
+    found: dict[str, list[Any]] = {}
     for branch in alternatives(schema, root):
         if isinstance(branch.get("properties"), dict):
-            found = found | branch["properties"]
-    return found
+            for key, part in branch["properties"].items():
+                found.setdefault(key, []).append(part)
+    return {key: {"anyOf": parts} for key, parts in found.items()}
+
+
+def other_values(schema: Any, root: Json) -> Json:
+    """The schema of the values whose keys an object does not list."""
+    found = []
+    for branch in alternatives(schema, root):
+        if isinstance(branch.get("patternProperties"), dict):
+            found += branch["patternProperties"].values()
+        if isinstance(branch.get("additionalProperties"), dict):
+            found.append(branch["additionalProperties"])
+    return {"anyOf": found}
 
 
 def simplified(root: Json) -> Json:
@@ -123,23 +151,3 @@ def simplified(root: Json) -> Json:
         return node
 
     return visit(root, ())
-
-
-def closed(schema: Any) -> Any:
-    """The schema, where an object that lists its properties has no others unless it says so."""
-    if not isinstance(schema, dict) or "allOf" in schema:
-        return schema
-    result = dict(schema)
-    for key in ("properties", "$defs", "definitions"):
-        if isinstance(schema.get(key), dict):
-            result[key] = {name: closed(value) for name, value in schema[key].items()}
-    if "items" in schema:
-        result["items"] = closed(schema["items"])
-    if not schema.keys().isdisjoint({"anyOf", "oneOf", "$ref"}):
-        if "properties" not in schema:  # Otherwise each branch adds to those properties, and neither is complete.
-            result |= {key: [closed(x) for x in _list(schema, key)] for key in ("anyOf", "oneOf") if key in schema}
-        return result
-    listed = schema.get("properties")
-    if isinstance(listed, dict) and listed and all(key in listed for key in map(str, _list(schema, "required"))):
-        result.setdefault("additionalProperties", False)
-    return result

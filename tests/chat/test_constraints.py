@@ -1,19 +1,16 @@
 """Grammars and thinking budgets, walked token by token with no model."""
 
 import json
-import random
 
 import jsonschema
-import numpy as np
 import pytest
 from support.dialects import model
 from support.dialects import parametrize_templates as pytest_generate_tests  # noqa: F401
+from support.walks import Walk
 
 import mlxspec
 from mlxspec._chat.grammar.demands import Demands
-from mlxspec._chat.rules import ReplyRules
 from mlxspec._chat.tools import Tool
-from mlxspec._options import Options
 
 NODE = {"type": "object", "properties": {"next": {"anyOf": [{"type": "null"}, {"$ref": "#/$defs/node"}]}}}
 STRICT = {
@@ -36,64 +33,6 @@ LOOSE = Tool("weather_all", parameters=TEXT)
 GOOD = ("weather", {"days": 2, "code": "ab", "city": "Oslo", "node": {"next": {"next": {}}}})
 BAD = ("weather", {"days": 20, "code": "ab", "city": "Oslo"})
 OTHER = ("weather_all", {"b": 1, "a": 'x\n"y" é'})
-QUESTION = [{"role": "user", "content": "Go."}]
-
-
-class Walk:
-    """A reply that is written under the rules of a request."""
-
-    def __init__(self, name, demands=Demands(), **settings):  # noqa: B008
-        self.chat = model(name)
-        self.demands = demands
-        options = Options().updated(settings)
-        self.prompt = self.chat.encode(QUESTION, demands.tools, **settings)
-        rules = ReplyRules(self.chat.prompts, self.chat.size, self.chat.size, self.chat.ends)
-        self.forbidden = rules.forbidden_tokens(self.prompt, options, demands)
-        self.constraint = rules.constraint(self.prompt, options, demands)
-        self.tokens = []
-
-    def allowed(self):
-        row = self.constraint.allowed([]).copy() if self.constraint else np.ones(self.chat.size, bool)
-        row[self.forbidden] = False
-        return row
-
-    def add(self, token):
-        self.tokens.append(token)
-        if self.constraint:
-            self.constraint.advance([token])
-
-    def takes(self, text):
-        """Whether the text may come next. It is added as far as it may."""
-        for token in self.chat.tokenizer.encode(text, add_special_tokens=False):
-            if not self.allowed()[token]:
-                return False
-            self.add(token)
-        return True
-
-    def takes_turn(self, content, calls):
-        turn = self.chat.turn("Hm." if self.chat.dialect.reasons else "", content, calls)
-        if self.prompt.in_reasoning:
-            opened = turn.lstrip().startswith("<think>")
-            turn = turn.lstrip().removeprefix("<think>") if opened else f"Hm.</think>{turn}"
-        return self.takes(turn) and self.allowed()[self.chat.ends].all()
-
-    def finish_at_random(self, seed):
-        rng = random.Random(seed)
-        for _ in range(3000):
-            row = self.allowed()
-            if row[self.chat.ends].any():
-                return self.reply()
-            choices = np.flatnonzero(row).tolist()
-            markers = [token for token in choices if token >= 256]
-            self.add(rng.choice(markers if markers and rng.random() < 0.3 else choices))  # Markers end strings.
-        pytest.fail(f"The reply does not end: {self.text()}")
-
-    def text(self):
-        return self.chat.tokenizer.decode(self.tokens)
-
-    def reply(self):
-        settings = {"in_reasoning": self.prompt.in_reasoning, "json_answer": self.demands.schema is not None}
-        return self.chat.parse(self.text(), self.demands.tools, [50], **settings)
 
 
 def test_a_required_call_fits_its_schema_whatever_the_model_writes(template):
@@ -152,17 +91,16 @@ def test_only_the_allowed_tools_can_be_called(name):
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_8", "gemma4"])
 def test_only_a_strict_tool_is_refused_for_its_schema(name):
     odd = [
-        {"type": "object", "propertyNames": {"pattern": "^a"}},
-        {"properties": {"a": {"type": "array", "uniqueItems": True}}},
-        {"properties": {"a": {"not": {"type": "null"}}}},
-        {"properties": {"a": {"type": "string", "pattern": "(?=a)b"}}},
+        {"properties": {"a": {"type": "string", "pattern": "(a"}}},
+        {"properties": {"a": {"$ref": "#/$defs/missing"}}},
+        {"properties": {"a": {"type": "integer", "minimum": 2, "maximum": 1}}, "required": ["a"]},
         {"properties": {"a": {"type": "colour"}}},
         {"properties": {"a": {"type": "array", "minItems": "x"}}, "required": 5},
     ]
     loose = [Tool(f"odd{number}", parameters=schema) for number, schema in enumerate(odd)]
     assert Walk(name, Demands(tools=[WEATHER, *loose], required=True)).takes_turn("", [GOOD])
     for schema in odd:
-        with pytest.raises(mlxspec.MlxspecError, match="tool odd cannot be enforced") as caught:
+        with pytest.raises(mlxspec.MlxspecError, match="strict tool odd, whose schema") as caught:
             Walk(name, Demands(tools=[Tool("odd", parameters=schema, strict=True), LOOSE]))
         assert "rule" not in str(caught.value) and "start:" not in str(caught.value)
 

@@ -72,7 +72,7 @@ class Family(ABC):
 
     @abstractmethod
     def arguments_grammar(self, lark: Lark) -> str:
-        """The rest of a call after its header, with arguments that fit `lark.root`."""
+        """The rest of a call after its header, with arguments that fit `lark.outline`."""
 
     def write_calls(self, calls: list[Json]) -> str:
         """Each call has a name and arguments."""

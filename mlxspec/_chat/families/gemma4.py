@@ -9,7 +9,8 @@ from typing import Any
 from .. import history, schemas
 from ..braces import Braces
 from ..call_writer import CallWriter, to_json
-from ..grammar.lark import Lark, quoted, regex
+from ..grammar.lark import Lark, quoted, regex, repeated
+from ..grammar.outline import TYPES
 from ..reasoning import ReasoningMarkers
 from ..scanner import GAP, Malformed, Reader, Scanner, Sink, literal
 from ..tools import Json
@@ -19,7 +20,6 @@ from .json_calls import read_closer
 QUOTE = '<|"|>'
 CALL_END = "<tool_call|>"
 VALUE_START = rf"""{literal(QUOTE)}|["{{\[\d-]|[Tt]rue|[Ff]alse|null|None"""
-ANY_TYPE = [{"type": name} for name in ("string", "number", "boolean", "null", "array", "object")]
 
 
 class GemmaBraces(Braces):
@@ -76,7 +76,7 @@ class Gemma4(Family):
         return _written(arguments)[1:] + CALL_END
 
     def arguments_grammar(self, lark: Lark) -> str:
-        objects = [_members(lark, branch) for branch in schemas.alternatives(lark.root, lark.root)]
+        objects = [_members(lark, branch) for branch in lark.outline.branches(lark.outline.root)]
         return f"({' | '.join(objects)}) {quoted('}' + CALL_END)}"
 
     def history(self, messages: list[Json]) -> list[Json]:
@@ -99,40 +99,44 @@ def _written(value: Any) -> str:
     return QUOTE + value + QUOTE if isinstance(value, str) else to_json(value)
 
 
-def _members(lark: Lark, schema: Json) -> str:
-    def member(key: str | None, value: Any) -> str:
+def _members(lark: Lark, node: Json) -> str:
+    def member(key: str | None, value: Json) -> str:
         written = regex(r"[\w.-]{1,128}:") if key is None else quoted(f"{key}:")
         return f"{written} {_value(lark, value)}"
 
-    return lark.members(schema, member, ",")
+    return lark.members(node, member, ",")
 
 
-def _value(lark: Lark, schema: Any) -> str:
-    branches = schemas.alternatives(schema, lark.root)
-    return lark.rule_for(schema, lambda: " | ".join(_branch(lark, branch) for branch in branches))
+def _value(lark: Lark, node: Json) -> str:
+    return lark.rule_for(node, lambda: " | ".join(_branch(lark, branch) for branch in lark.outline.branches(node)))
 
 
-def _branch(lark: Lark, schema: Json) -> str:
-    lark.refuse_unenforced(schema)
-    if values := schemas.constants(schema):
-        return " | ".join(quoted(_written(value)) for value in values)
-    match schema.get("type", "object" if "properties" in schema else None):
+def _branch(lark: Lark, node: Json) -> str:
+    if "enum" in node:
+        return " | ".join(quoted(_written(value)) for value in node["enum"])
+    match node.get("type"):
         case None:
-            return " | ".join(_value(lark, schema | kind) for kind in ANY_TYPE)
+            return " | ".join(_value(lark, {"type": name}) for name in TYPES)
         case "string":
-            return f"{quoted(QUOTE)} {lark.raw_string(schema, QUOTE)}"
+            return f"{quoted(QUOTE)} {lark.raw_string(node, QUOTE)}"
         case "object":
-            return f'"{{" {_members(lark, schema)} "}}"'
+            return f'"{{" {_members(lark, node)} "}}"'
         case "array":
-            return f'"[" {_items(lark, schema)} "]"'
-    return lark.json(schema)
+            return f'"[" {_items(lark, node)} "]"'
+    return lark.json(node)
 
 
-def _items(lark: Lark, schema: Json) -> str:
-    least = schema.get("minItems", 0)
-    most = schema.get("maxItems")
-    if most == 0:
-        return ""
-    item = _value(lark, schema.get("items", {}))
-    items = f'{item} ("," {item}){{{max(0, least - 1)},{"" if most is None else most - 1}}}' if most != 1 else item
-    return items if least else f"({items})?"
+def _items(lark: Lark, node: Json) -> str:
+    """The items that have schemas of their own are added from the last to the first."""
+    least = node.get("minItems", 0)
+    most = node.get("maxItems")
+    first = node.get("prefixItems", [])[:most]
+    rest = _value(lark, node.get("items", {}))
+    most_after = None if most is None else most - len(first)
+    if not first:
+        return repeated(rest, '","', least, most_after)
+    items = "" if most_after == 0 else repeated(f'"," {rest}', "", max(0, least - len(first)), most_after)
+    for index in reversed(range(len(first))):
+        comma = '"," ' if index else ""
+        items = lark.rule(f"{comma}{_value(lark, first[index])} {items}") + ("" if index < least else "?")
+    return items

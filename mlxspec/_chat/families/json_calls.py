@@ -1,9 +1,8 @@
 """Calls that are one JSON object with a name and arguments, which several families write."""
 
-from .. import schemas
 from ..braces import Braces
 from ..call_writer import CallWriter, read_literal, to_json
-from ..grammar.lark import UNENFORCED, Lark, quoted
+from ..grammar.lark import Lark, quoted
 from ..scanner import GAP, Malformed, Reader, Scanner, literal
 from ..tools import Json, Tool
 from .base import Family
@@ -42,13 +41,13 @@ def read_closer(scanner: Scanner, closer: str) -> Reader[None]:
 
 
 def object_grammar(lark: Lark) -> str:
-    """JSON that fits `lark.root`. Where we can, we let its keys come in any order, which llguidance does not."""
-    root = schemas.resolve(lark.root, lark.root)
-    if not root.get("properties") or not root.keys().isdisjoint({*UNENFORCED, "anyOf", "oneOf", "enum", "const"}):
-        return lark.json(lark.root)
+    """JSON that fits the outline. Where we can, we let its keys come in any order, which llguidance does not."""
+    root, *others = lark.outline.branches(lark.outline.root) or [{}]
+    if others or not root.get("properties") or root["additionalProperties"] is not False:
+        return lark.json(lark.outline.root)
 
-    def member(key: str | None, schema: object) -> str:
-        return f"{quoted(to_json(key) + ': ')} {lark.json(schema if isinstance(schema, dict) else {})}"
+    def member(key: str | None, node: Json) -> str:
+        return f"{quoted(to_json(key) + ': ')} {lark.json(node)}"
 
     return f'"{{" {lark.members(root, member, ", ")} "}}"'
 

@@ -1,9 +1,8 @@
 """Calls whose arguments are raw text between tags, which several families write. The schema gives the types."""
 
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Iterator
 
-from .. import schemas
 from ..call_writer import CallWriter, to_json
 from ..grammar.lark import Lark, quoted, regex
 from ..raw_text import Delimiters, read_raw
@@ -50,26 +49,19 @@ class TaggedCalls(Family):
                 return quoted(self.write_key(key, is_string))
             return regex(literal(self.write_key("KEY", is_string)).replace("KEY", KEY))
 
-        def member(key: str | None, schema: Any) -> str:
-            branches = schemas.alternatives(schema, lark.root)
-            strings = [branch for branch in branches if schemas.types(branch, lark.root) <= {"string"}]
-            choices = [f"{key_grammar(key, True)} {lark.raw_string(branch, self.value_closer)}" for branch in strings]
-            for branch in branches:
-                if branch not in strings:
-                    choices += self._other_values(lark, branch, key_grammar(key, True), key_grammar(key, False))
-            return " | ".join(choices)
+        def value_grammars(key: str | None, node: Json) -> Iterator[str]:
+            """Listed values are spelled out, since those that are strings have no quotes here."""
+            for value in [None] if node.get("type") == "null" else node.get("enum", ()):
+                text = value if isinstance(value, str) else to_json(value)
+                yield f"{key_grammar(key, isinstance(value, str))} {quoted(text + self.value_closer)}"
+            if not node or node.get("type") == "string":
+                yield f"{key_grammar(key, True)} {lark.raw_string(node, self.value_closer)}"
+            marks_strings = self.write_key("", True) != self.write_key("", False)
+            if node.get("type") not in (None, "null", "string") or (marks_strings and not node):
+                yield f"{key_grammar(key, False)} {lark.json(node)} {quoted(self.value_closer)}"
 
-        objects = [lark.members(branch, member, "") for branch in schemas.alternatives(lark.root, lark.root)]
+        def member(key: str | None, node: Json) -> str:
+            return " | ".join(text for branch in lark.outline.branches(node) for text in value_grammars(key, branch))
+
+        objects = [lark.members(branch, member, "") for branch in lark.outline.branches(lark.outline.root)]
         return f"({' | '.join(objects)}) {quoted(self.arguments_end)}"
-
-    def _other_values(self, lark: Lark, schema: Json, string_key: str, other_key: str) -> list[str]:
-        """Listed values are spelled out, since those that are strings have no quotes here."""
-        values = [None] if schema.get("type") == "null" else schemas.constants(schema)
-        if not values:
-            return [f"{other_key} {lark.json(schema)} {quoted(self.value_closer)}"]
-        return [
-            f"{string_key} {quoted(value + self.value_closer)}"
-            if isinstance(value, str)
-            else f"{other_key} {quoted(to_json(value) + self.value_closer)}"
-            for value in values
-        ]

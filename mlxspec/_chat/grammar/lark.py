@@ -1,30 +1,30 @@
 """Builds grammars in llguidance's dialect of Lark."""
 
 import json
+import math
 from collections.abc import Callable
-from typing import Any
 
 from llguidance import regex_to_lark
 
-from .. import schemas
 from ..scanner import literal
 from ..tools import Json
+from . import patterns
+from .outline import Outline
+from .scalars import FORMAT_PATTERNS
 
-MAX_BYTES = 256_000  # This limits a schema.
-MAX_KEYS = 64  # This many keys may come in any order, since llguidance has one bit for each.
-ANY = "/(?s:.*)/"
-REFERENCE = '"$ref": "#'
+MAX_KEYS = 64  # This many keys are sure to come only once each, since llguidance has one bit for each.
+MAX_SOURCE = 1_000_000  # This limits a grammar's characters.
+JSON_RULE_WEIGHT = 200  # A rule for JSON takes as long to compile as this many more characters.
+# llguidance runs out of fuel if it must keep a marker out of a string and count far along it too.
+GUARDED_START = 48
+MAX_GUARDED_COUNT = 300
+ANY = f"/{patterns.ANYTHING}/"
 # There is one layout, because where white space is free a model can write it without end.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
-# Keywords that `Lark.members` and its callers do not enforce. A strict tool that needs one of them is refused.
-UNENFORCED = {
-    *("allOf", "not", "if", "patternProperties", "propertyNames", "minProperties", "maxProperties"),
-    *("dependentRequired", "dependentSchemas", "prefixItems", "contains"),
-}
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Unenforceable(Exception):
-    """A schema asks for something that no grammar of ours can hold a model to."""
+class TooLong(Exception):
+    """A grammar would take too long to compile."""
 
 
 def quoted(text: str) -> str:
@@ -35,32 +35,34 @@ def regex(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
-def check_size(schema: Json) -> None:
-    level: list[Any] = [schema]
-    for _ in range(schemas.MAX_DEPTH + 1):
-        containers = [node for node in level if isinstance(node, dict | list)]
-        level = [child for node in containers for child in (node.values() if isinstance(node, dict) else node)]
-    if level or len(json.dumps(schema)) > MAX_BYTES:
-        raise Unenforceable(f"a schema may have {MAX_BYTES:,} bytes and nest {schemas.MAX_DEPTH} deep")
+def repeated(item: str, between: str, least: int, most: int | None) -> str:
+    """From `least` to `most` items, with a separator between each two."""
+    if most == 0:
+        return '""'
+    more = "" if most == 1 else f" ({between} {item}){{{max(0, least - 1)},{'' if most is None else most - 1}}}"
+    return f"({item}{more})" + ("" if least else "?")
+
+
+def _of_length(least: int, most: int | None) -> str:
+    return f"(?s:.{{{least},{'' if most is None else most}}})"
 
 
 class Lark:
     """The rules of one grammar. Each method adds rules, and returns an expression that uses them."""
 
+    outline: Outline  # The nodes that methods take are from this outline.
+
     def __init__(self) -> None:
         self._lines: list[str] = []
+        self._size = 0
         self._count = 0
         self._by_body: dict[str, str] = {}
-        self._by_schema: dict[str, str] = {}
-        self.root: Json = {}  # References point into this schema.
-        self.lenient = False  # If so, keywords that cannot be enforced are passed over.
+        self._by_node: dict[str, str] = {}
 
-    def use(self, root: Json, lenient: bool) -> None:
+    def use(self, outline: Outline) -> None:
         """Turns to another schema."""
-        check_size(root)
-        self.root = schemas.closed(root)
-        self.lenient = lenient
-        self._by_schema = {}
+        self.outline = outline
+        self._by_node = {}
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -69,82 +71,95 @@ class Lark:
         self._count += 1
         return f"rule{self._count}"
 
+    def _add(self, line: str) -> None:
+        self._lines.append(line)
+        self._size += len(line) + JSON_RULE_WEIGHT * ("%json" in line)
+        if self._size > MAX_SOURCE:
+            raise TooLong("the grammar is too long")
+
     def rule(self, body: str, options: str = "") -> str:
         if body not in self._by_body:
             self._by_body[body] = self._new_name()
-            self._lines.append(f"{self._by_body[body]}{options}: {body}")
+            self._add(f"{self._by_body[body]}{options}: {body}")
         return self._by_body[body]
 
     def terminal(self, body: str) -> str:
         name = self._new_name().upper()
-        self._lines.append(f"{name}: {body}")
+        self._add(f"{name}: {body}")
         return name
 
-    def rule_for(self, schema: Any, build: Callable[[], str]) -> str:
-        """The rule whose body is `build()`, made once for each schema so that a schema may refer to itself."""
-        key = json.dumps(schema)
-        if key not in self._by_schema:
-            self._by_schema[key] = self._new_name()
+    def rule_for(self, node: Json, build: Callable[[], str]) -> str:
+        """The rule whose body is `build()`, made once for each node so that a node may refer to itself."""
+        key = json.dumps(node)
+        if key not in self._by_node:
+            self._by_node[key] = self._new_name()
             body = build()
-            self._lines.append(f"{self._by_schema[key]}: {body}")
-        return self._by_schema[key]
+            self._add(f"{self._by_node[key]}: {body}")
+        return self._by_node[key]
 
-    def json(self, schema: Json) -> str:
-        """JSON text that fits the schema, which is the root or a part of it."""
-        if schema is not self.root:
-            schema = schemas.without(schema, "description", "title", "default")  # Parts that are alike share a rule.
-            if REFERENCE in json.dumps(schema):  # The part takes a copy of the root with it, to refer to.
-                moved = json.dumps(schema | {"$defs": {"root": schemas.without(self.root, "$id", "$schema")}})
-                schema = json.loads(moved.replace(REFERENCE, REFERENCE + "/$defs/root"))
-        return self.rule("%json " + json.dumps(schema | {"x-guidance": LAYOUT | {"lenient": self.lenient}}))
+    def json(self, node: Json) -> str:
+        """JSON text that fits the node."""
+        key = "%json " + json.dumps(node)
+        if key not in self._by_node:
+            schema = self.outline.standalone(node) | {"x-guidance": LAYOUT}
+            self._by_node[key] = self.rule("%json " + json.dumps(schema))
+        return self._by_node[key]
 
     def text_through(self, pattern: str) -> str:
         """Any text, up to the end of the first match."""
         return self.rule(f"{ANY} {regex(pattern)}", "[lazy]")
 
-    def raw_string(self, schema: Json, closer: str) -> str:
-        """A string with no quotes or escapes, and the marker that closes it."""
-        self.refuse_unenforced(schema)
-        if values := schemas.constants(schema):
-            return self.terminal(" | ".join(quoted(value + closer) for value in values if isinstance(value, str)))
-        conditions = []
-        if pattern := schema.get("pattern"):
-            before = "" if pattern.startswith("^") else "(?s:.*)"
-            after = "" if pattern.endswith("$") and not pattern.endswith(r"\$") else "(?s:.*)"
-            inner = pattern.removeprefix("^") if after else pattern.removeprefix("^")[:-1]
-            conditions.append(regex(f"{before}(?:{inner}){after}"))
-        if "minLength" in schema or "maxLength" in schema:
-            conditions.append(regex(f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})"))
-        if not conditions:
-            return self.text_through(literal(closer))
-        conditions.append("~" + regex(f"(?s:.*){literal(closer.strip())}(?s:.*)"))
-        return self.terminal(f"({' & '.join(conditions)}) {quoted(closer)}")
+    def raw_string(self, node: Json, closer: str) -> str:
+        """A string with no quotes or escapes, and the marker that closes it.
 
-    def refuse_unenforced(self, schema: Json) -> None:
-        keywords = (UNENFORCED & schema.keys()) | ({"uniqueItems"} if schema.get("uniqueItems") else set())
-        if keywords and not self.lenient:
-            raise Unenforceable(f"this model's form of a call cannot express {min(keywords)}")
+        The string ends at the first marker that may follow it. A guard keeps the marker from coming any earlier,
+        where the grammar would take it as text and the parser would not.
+        """
+        forms = [part["pattern"][1:-1] for part in node.get("allOf", ())]
+        if node.get("format") in FORMAT_PATTERNS:
+            forms.append(FORMAT_PATTERNS[node["format"]])
+        least = node.get("minLength", 0)
+        most = node.get("maxLength")
+        guard = "~" + regex(patterns.ANYTHING + literal(closer.strip()) + patterns.ANYTHING)
+        if not forms and not least:
+            text = regex(_of_length(0, most))
+        elif not forms and 2 * least <= GUARDED_START < (most or math.inf):
+            rest = regex(_of_length(0, most and most - GUARDED_START))
+            short = f"{regex(_of_length(least, GUARDED_START))} & {guard}"
+            text = f"({short}) | ({regex(_of_length(GUARDED_START, GUARDED_START))} & {guard}) {rest}"
+        else:
+            longest = GUARDED_START if forms and most else MAX_GUARDED_COUNT
+            forms.append(_of_length(least, most))
+            text = " & ".join(map(regex, forms))
+            if max(map(patterns.longest_count, forms)) <= longest:
+                return self.rule(f"(({text}) {quoted(closer)}) & (({guard}) {quoted(closer)})", "[lazy]")
+        return self.rule(f"({text}) {quoted(closer)}", "[lazy]")
 
-    def members(self, schema: Json, member: Callable[[str | None, Any], str], separator: str) -> str:
-        """An object's keys in any order, each at most once. `member(key, schema)` gives a key with its value."""
-        self.refuse_unenforced(schema)
-        listed = schemas.properties(schema, self.root)
-        required = list(dict.fromkeys(schema.get("required", [])))
-        others = schema.get("additionalProperties", True)
+    def members(self, node: Json, member: Callable[[str | None, Json], str], separator: str) -> str:
+        """An object's keys in any order. `member(key, node)` gives a key with its value, or for None any key."""
+        listed = {key: value for key, value in node.get("properties", {}).items() if value is not False}
         between = quoted(separator)
-        if not listed and not required:
+        if not listed:
+            others = next(iter(node.get("patternProperties", {}).values()), node.get("additionalProperties", {}))
             if others is False:
                 return '""'
             entry = self.rule(member(None, others))
-            return f"({entry} ({between} {entry})*)?"
-        keys = required + [key for key in listed if key not in required]
-        entries = [self.rule(member(key, listed.get(key, others))) for key in keys]
-        if len(keys) > MAX_KEYS:
-            head = f" {between} ".join(entries[: max(1, len(required))])
-            return " ".join([head, *(f"({between} {entry})?" for entry in entries[max(1, len(required)) :])])
+            return repeated(entry, between, node.get("minProperties", 0), node.get("maxProperties"))
+        required = [self.rule(member(key, listed.pop(key))) for key in node["required"]]
+        optional = [self.rule(member(key, value)) for key, value in listed.items()]
+        if len(required) + len(optional) <= MAX_KEYS:
+            return self._each_once(required, optional, between)
+        head = f" {between} ".join(required)
+        if not optional:
+            return head
+        entry = self.rule(" | ".join(optional))
+        return f"{head} ({between} {entry})*" if required else repeated(entry, between, 0, None)
+
+    def _each_once(self, required: list[str], optional: list[str], between: str) -> str:
+        entries = required + optional
         rest = self._new_name()
         done = f'"" %if is_ones([0:{len(required)}])' if required else '""'
         steps = [f"{between} {entry} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, entry in enumerate(entries)]
-        self._lines.append(f"{rest}::_: " + "\n  | ".join([done, *steps]))
+        self._add(f"{rest}::_: " + "\n  | ".join([done, *steps]))
         firsts = [f"{entry} {rest}::{1 << bit:#x}" for bit, entry in enumerate(entries)]
         return self.rule(" | ".join(firsts)) + ("" if required else "?")

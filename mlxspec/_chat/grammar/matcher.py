@@ -1,19 +1,23 @@
 """Runs a grammar over a model's tokens, through llguidance."""
 
 import re
-from collections.abc import Collection
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property, partial
 from itertools import takewhile
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ..._decode.vocabulary import Spelling
-from ..._errors import brief
+from ..._errors import MlxspecError, brief
 
 SPECIAL = b"\xff"  # llguidance matches no text with a token that starts with this byte.
 QUOTED_SOURCE = re.compile(r" *\d+ \||<state>|<grammar>")
 POSITION = re.compile(r"at \d+\(\d+\): ")
+# These are a few times llguidance's own limits. An object's optional keys are about four items each.
+LIMITS = LLParserLimits(
+    max_items_in_row=20_000, step_max_items=500_000, initial_lexer_fuel=2_000_000, step_lexer_fuel=1_000_000
+)
 
 
 class GrammarVocabulary:
@@ -54,15 +58,25 @@ class GrammarVocabulary:
             data = data[length:]
         return tokens
 
-    def matcher(self, lark: str) -> "Matcher":
-        return Matcher(LLMatcher(self._tokenizer, lark, log_level=0), self.size)
+    def matcher(self, sources: Iterator[str]) -> "Matcher":
+        return Matcher(partial(LLMatcher, self._tokenizer, log_level=0, limits=LIMITS), sources, self.size)
 
 
 class Matcher:
-    def __init__(self, matcher: LLMatcher, size: int) -> None:
-        self._matcher = matcher
+    """llguidance limits its work for each token, so it can give up on a grammar anywhere in a reply.
+
+    The reply then goes on under the next of `sources`, each of which allows all that the one before it does.
+    """
+
+    def __init__(self, compiler: Callable[[str], LLMatcher], sources: Iterator[str], size: int) -> None:
+        self._compiler = compiler
+        self._sources = sources
         self._size = size
-        matcher.compute_bitmask()  # Some faults of a grammar show only here.
+        self._tokens: list[int] = []
+        self._matcher = compiler(next(sources))
+        self.allowed([])  # Some faults of a grammar show only here.
+        if self.problem:
+            raise MlxspecError(f"No grammar can be made for this request's tools: {self.problem}. Send fewer.")
 
     @property
     def problem(self) -> str | None:
@@ -75,6 +89,20 @@ class Matcher:
 
     def allowed(self, tokens: list[int]) -> np.ndarray | None:
         """[vocabulary]: what may come after these further tokens, or None if they are not legal themselves."""
+        while True:
+            row = self._allowed(tokens)
+            if not self._matcher.is_error():
+                return row
+            if not self._loosen():
+                return None
+
+    def advance(self, tokens: list[int]) -> None:
+        self._tokens += tokens
+        self._matcher.consume_tokens(tokens)
+        while self._matcher.is_error() and self._loosen():
+            pass
+
+    def _allowed(self, tokens: list[int]) -> np.ndarray | None:
         matcher = self._matcher
         if matcher.is_error() or (tokens and matcher.validate_tokens(tokens) < len(tokens)):
             return None
@@ -84,5 +112,10 @@ class Matcher:
             matcher.rollback(len(tokens))
         return bits[: self._size].astype(bool)
 
-    def advance(self, tokens: list[int]) -> None:
-        self._matcher.consume_tokens(tokens)
+    def _loosen(self) -> bool:
+        """Returns whether there was another grammar."""
+        source = next(self._sources, None)
+        if source is not None:
+            self._matcher = self._compiler(source)
+            self._matcher.consume_tokens(self._tokens)
+        return source is not None
