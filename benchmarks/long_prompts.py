@@ -30,7 +30,10 @@ WIDE |= {"num_attention_heads": 64, "head_dim": 128, "rms_norm_eps": 1e-6, "max_
 
 
 def first_token(client: OpenAI, text: str) -> tuple[float, int, int, int]:
-    """Returns the seconds to the first token, and the counts of prompt, cached and draft tokens."""
+    """Returns the seconds to the first token, and the counts of prompt, cached and draft tokens.
+
+    It must be the server's first request, since only the server's metrics count draft tokens.
+    """
     messages = [{"role": "user", "content": f"{text}\n\nWrite a Python function that counts those words."}]
     settings = {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 32}
     started = time.perf_counter()
@@ -38,8 +41,8 @@ def first_token(client: OpenAI, text: str) -> tuple[float, int, int, int]:
     for chunk in client.chat.completions.create(model="", messages=messages, **settings):
         if chunk.choices and chunk.choices[0].delta.content:
             times.append(time.perf_counter() - started)
-    details = chunk.usage.completion_tokens_details
-    drafted = details.accepted_prediction_tokens + details.rejected_prediction_tokens
+    metrics = client.get(str(client.base_url.join("/metrics")), cast_to=str)
+    drafted = int(float(re.search(r'tokens_total\{kind="drafted"\} (\S+)', metrics)[1]))
     return times[0], chunk.usage.prompt_tokens, chunk.usage.prompt_tokens_details.cached_tokens, drafted
 
 

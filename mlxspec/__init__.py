@@ -8,16 +8,16 @@ if TYPE_CHECKING:
     from ._api import load
     from ._chat.result import Chunk, Result, ToolCall
     from ._engine.engine import Engine
-    from ._errors import MlxspecError
+    from ._errors import MlxspecError, SchemaMismatchError
 
 __version__ = "0.1.0"
-__all__ = ["Chunk", "Engine", "MlxspecError", "Result", "ToolCall", "events", "load"]
+__all__ = ["Chunk", "Engine", "MlxspecError", "Result", "SchemaMismatchError", "ToolCall", "events", "load"]
 
 # Importing mlx-lm takes seconds, which `mlxspec --help` and a mistyped flag should not wait for.
 _HOMES = {
     **dict.fromkeys(("Chunk", "Result", "ToolCall"), "_chat.result"),
     "Engine": "_engine.engine",
-    "MlxspecError": "_errors",
+    **dict.fromkeys(("MlxspecError", "SchemaMismatchError"), "_errors"),
 }
 
 

@@ -44,6 +44,14 @@ class ContextLengthError(MlxspecError):
         self.tokens = tokens
 
 
+class SchemaMismatchError(MlxspecError):
+    """A finished answer or call does not fit its schema. `text` is what the model wrote."""
+
+    def __init__(self, message: str, text: str = "") -> None:
+        super().__init__(message)
+        self.text = text
+
+
 class TokenizerMismatchError(MlxspecError):
     """A draft model's token ids do not mean what the target's do."""
 

@@ -21,6 +21,7 @@ class ReplyKeywords(TypedDict, total=False):
     max_draft_tokens: int | None
     tree_nodes: int | None
     prediction: str | None
+    cache_salt: str | None
 
     system_prompt: str | None
     ignore_chat_template: bool | None

@@ -11,6 +11,7 @@ from ._errors import MlxspecError, OptionError, brief
 
 MAX_DRAFT_TOKENS = 64
 MAX_LOGPROBS = 20
+MAX_SALT = 1024  # In characters.
 MAX_PREDICTION = 1_000_000  # In characters.
 # A model's generation_config.json can recommend these options, under these keys.
 RECOMMENDED = {
@@ -69,6 +70,11 @@ class Options(BaseModel):
         max_length=MAX_PREDICTION,
         description="Text that the reply is expected to resemble, such as a file before an edit. It only adds speed.",
     )
+    cache_salt: str = Field(
+        default="",
+        max_length=MAX_SALT,
+        description="Requests with different salts share no cached prompt, and no earlier reply to draft from.",
+    )
 
     system_prompt: str | None = Field(default=None, description="System message for the chat template.")
     ignore_chat_template: bool = Field(default=False, description="Use the prompt as it is.")
@@ -78,7 +84,9 @@ class Options(BaseModel):
     max_tokens: int | None = Field(
         default=None, ge=1, description="Longest reply. By default it runs to its end or the context limit."
     )
-    stop: tuple[Text, ...] = Field(default=(), description="End the reply before this text. Repeatable.")
+    stop: tuple[Text, ...] = Field(
+        default=(), fail_fast=True, description="End the reply before this text. Repeatable."
+    )
     extra_eos_token: tuple[Text | int, ...] = Field(default=(), description="More tokens that end the reply.")
     json_schema: dict[str, Any] | type[BaseModel] | None = Field(
         default=None, description="A JSON Schema, or a pydantic class, that the answer must fit."
@@ -130,7 +138,9 @@ class Options(BaseModel):
     frequency_penalty: float | None = Field(
         default=None, ge=-1000, le=1000, description="The same, for each time that they occur."
     )
-    logit_bias: dict[TokenId, Bias] | None = Field(default=None, description="Added to the logits of these token ids.")
+    logit_bias: Annotated[dict[TokenId, Bias], Field(fail_fast=True)] | None = Field(
+        default=None, description="Added to the logits of these token ids."
+    )
 
     prefill_step_size: int = Field(default=2048, ge=1, description="Prompt tokens per pass.")
     kv_bits: Literal[2, 3, 4, 5, 6, 8] | None = Field(

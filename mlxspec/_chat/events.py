@@ -67,7 +67,7 @@ class End(_Event):
     cached: int
     written: int
     thought: int
-    drafted: int  # With a prediction, these are its tokens. Without one, they are the draft tokens.
+    drafted: int  # These are the prediction's. Other drafts are not counted, as they may be from others' replies.
     accepted: int  # Those of them that are in the reply.
     context_full: bool = False  # If so, the context ended the reply, and not its limit on length.
 

@@ -5,18 +5,22 @@ from dataclasses import replace
 
 from .._decode.reply import Token
 from .events import CallEnd, Reasoning, ReplyEvent, Text
+from .grammar.demands import Demands
 from .parser import OutputParser
 from .result import Chunk, ToolCall
+from .validation import check_answer, check_call
 
 
 class Transcript:
-    def __init__(self, parser: OutputParser) -> None:
+    def __init__(self, parser: OutputParser, demands: Demands | None = None) -> None:
+        """A reply that does not meet its `demands` ends with an error."""
         self.error: Exception | None = None  # If the reply could not be read, this says why.
         self.reasoning_tokens = 0
         self.calls: list[ToolCall] = []
         self.unreported: list[Token] = []  # No event has these tokens yet.
         self.ending = Chunk(text="")  # At the reply's end, this gets what was held back.
         self._parser = parser
+        self._demands = demands or Demands()
         self._chunks: list[Chunk] = []
         self._text: list[str] = []
         self._reasoning: list[str] = []
@@ -79,6 +83,8 @@ class Transcript:
         if any(token.logprobs for token in self.unreported):
             events += self._recorded([Text("")])
         self.ending = Chunk(text=self._take_text(), events=events)
+        if not self.calls and (self._parser.finished or not cut_off):
+            check_answer(self._demands, self.answer, self.stop_string)
 
     def _take_text(self) -> str:
         self._text.append(self._parser.take_written())
@@ -93,6 +99,7 @@ class Transcript:
                 case Text(text):
                     self._answer.append(text)
                 case CallEnd(identity, name, arguments):
+                    check_call(self._demands, name, arguments)  # This also keeps back the call's closing brace.
                     self.calls.append(ToolCall(identity, name, json.loads(arguments)))
         if events:
             events[0] = replace(events[0], tokens=self.unreported)

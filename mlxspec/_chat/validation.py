@@ -12,14 +12,31 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from jsonschema.exceptions import best_match
 from referencing import Registry
 
-from .._errors import brief
+from .._errors import SchemaMismatchError, brief
+from .grammar.demands import Demands
 from .grammar.standard import Allowance, is_number, standard_form
 from .tools import Json
 
 MAX_SECONDS = 2.0  # Some patterns and unions take exponential time, and other replies wait meanwhile.
 STOCK = Draft202012Validator.VALIDATORS
+REMEDY = "Not every keyword can be enforced while a model writes. Try again, or state the rule in the prompt."
 
 Errors = Iterator[ValidationError]
+
+
+def check_call(demands: Demands, name: str, arguments: str) -> None:
+    for tool in demands.tools:
+        if tool.name == name and tool.strict and (reason := mismatch(arguments, tool.parameters)):
+            raise SchemaMismatchError(f"The call to {name} does not fit its schema: {reason}. {REMEDY}", arguments)
+
+
+def check_answer(demands: Demands, answer: str, stop_string: str | None) -> None:
+    """For a reply that has no calls, and that no limit on its length has cut off."""
+    remedy = REMEDY if stop_string is None else f"The stop string {stop_string!r} ended it, so leave that out."
+    if demands.required:
+        raise SchemaMismatchError(f"The reply has no whole call, though tool_choice asks for one. {remedy}", answer)
+    if demands.schema is not None and (reason := mismatch(answer, demands.schema)):
+        raise SchemaMismatchError(f"The answer does not fit its schema: {reason}. {remedy}", answer)
 
 
 def mismatch(text: str, schema: Json) -> str | None:

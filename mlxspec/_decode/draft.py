@@ -115,8 +115,8 @@ class Drafter(ABC):
         """A lookup says what would follow the tokens and `after`. It may be asked at any time, and observes nothing."""
         return None
 
-    def begin(self, prediction: Sequence[int], prompt_length: int) -> None:  # noqa: B027
-        """Hear that decoding starts, and what the request predicts for the reply."""
+    def begin(self, prediction: Sequence[int], prompt_length: int, salt: str = "") -> None:  # noqa: B027
+        """Hear that decoding starts, and what the request predicts. It may draw only on replies with its `salt`."""
 
     def observe(self, hidden: dict[int, mx.array]) -> None:  # noqa: B027
         """Take the target's hidden states, by tap, for positions that it has committed."""

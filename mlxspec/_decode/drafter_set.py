@@ -71,9 +71,9 @@ class DrafterSet:
     def propose(self, method: DrafterSpec, budget: Budget, sampler: Sampler) -> Draft:
         return self.wake(method.name).propose(budget, sampler)
 
-    def begin(self, prediction: list[int], prompt_length: int) -> None:
+    def begin(self, prediction: list[int], prompt_length: int, salt: str) -> None:
         for drafter in self.by_name.values():
-            drafter.begin(prediction, prompt_length)
+            drafter.begin(prediction, prompt_length, salt)
 
     def finish(self, reply_length: int) -> None:
         for drafter in self.by_name.values():

@@ -70,7 +70,7 @@ class Request:
     def begin_decoding(self) -> None:
         self.status = Status.DECODING
         target = self.sequence.target
-        self.sequence.drafters.begin(self.prediction, len(self.prompt))
+        self.sequence.drafters.begin(self.prediction, len(self.prompt), self.options.cache_salt)
         new_sampler = partial(ConstrainedSampler, self.constraint) if self.constraint else Sampler
         self.sampler = new_sampler(
             self.options,

@@ -22,6 +22,7 @@ from .._model.images import FIRST_IMAGE_ID
 from .text_index import BREAK, LONGEST, TextIndex, pack
 
 CAPACITY = 2**18  # When earlier replies have more tokens than this, the older half is forgotten.
+MAX_SALTS = 64  # Past this many, or past the capacity in all, the salt that was used longest ago is forgotten.
 PASSAGE = 3  # After a match of this length, the reply is taken to be copying a passage.
 LONGEST_EDIT = 8  # A passage is given up after this many other tokens, unless it is the prediction's.
 LONGEST_DELETION = 24  # A passage is expected to resume within this many tokens of where the reply left it.
@@ -40,18 +41,35 @@ class Match(NamedTuple):
 
 
 class Replies:
-    """An engine's earlier replies, each with the end of its prompt. Calls on several threads may share them."""
+    """An engine's earlier replies by their salts, each with the end of its prompt. Threads may share them."""
 
     def __init__(self) -> None:
-        self.index = TextIndex()
+        self.by_salt: dict[str, TextIndex] = {}  # The salt of the latest reply comes last.
         self._lock = threading.Lock()
 
-    def add(self, tokens: list[int]) -> None:
+    def index(self, salt: str) -> TextIndex:
+        """The index also gains the replies that end while it is being read."""
         with self._lock:
-            if len(self.index) + len(tokens) < CAPACITY:
-                self.index.extend([BREAK, *tokens])
+            return self._latest(salt)
+
+    def add(self, tokens: list[int], salt: str) -> None:
+        with self._lock:
+            index = self._latest(salt)
+            if len(index) + len(tokens) < CAPACITY:
+                index.extend([BREAK, *tokens])
             else:
-                self.index = TextIndex([*self.index.tokens, BREAK, *tokens][-CAPACITY // 2 :])
+                self.by_salt[salt] = TextIndex([*index.tokens, BREAK, *tokens][-CAPACITY // 2 :])
+            while sum(map(len, self.by_salt.values())) > CAPACITY:
+                self._forget_oldest()
+
+    def _latest(self, salt: str) -> TextIndex:
+        self.by_salt[salt] = self.by_salt.pop(salt) if salt in self.by_salt else TextIndex()
+        if len(self.by_salt) > MAX_SALTS:
+            self._forget_oldest()
+        return self.by_salt[salt]
+
+    def _forget_oldest(self) -> None:
+        del self.by_salt[next(iter(self.by_salt))]
 
 
 class Reader:
@@ -133,17 +151,19 @@ class Lookup(Drafter):
         self.index: TextIndex | None = None  # It is made after the first token, so that a long prompt delays nothing.
         self.prediction: Sequence[int] = ()
         self.prompt_length = 0
+        self.salt = ""
         self.readers: list[Reader] = []
 
-    def begin(self, prediction: Sequence[int], prompt_length: int) -> None:
+    def begin(self, prediction: Sequence[int], prompt_length: int, salt: str = "") -> None:
         self.prediction = prediction
+        self.salt = salt
         self.prompt_length = prompt_length
         self.readers = []
 
     def finish(self, reply_length: int) -> None:
-        self.begin((), 0)
         if self.replies and reply_length:
-            self.replies.add(self.tokens[-reply_length - LONGEST :])
+            self.replies.add(self.tokens[-reply_length - LONGEST :], self.salt)
+        self.begin((), 0)
 
     def rewind(self, length: int) -> None:
         self.begin((), 0)
@@ -162,7 +182,7 @@ class Lookup(Drafter):
             index = TextIndex([*lead, *self.prediction])
             readers.insert(0, Reader(index, Source.PREDICTION, LONGEST + len(lead), self.prompt_length))
         if self.replies:
-            readers.append(Reader(self.replies.index, Source.REPLIES))
+            readers.append(Reader(self.replies.index(self.salt), Source.REPLIES))
         return readers
 
     def _matches(self, depth: int, after: Sequence[int]) -> list[Match]:

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from .._chat.prompt import PromptInput
 from .._chat.result import Chunk, Result
 from .._chat.tools import Toolset
-from .._errors import MlxspecError, OptionError, brief, log
+from .._errors import MlxspecError, OptionError, SchemaMismatchError, brief, log
 from .._keywords import CallKeywords, listing_keywords
 from .core import EngineCore
 from .runner import CLOSED, Call, Delivery, Runner
@@ -188,5 +188,5 @@ def _parsed(result: Result, schema: dict[str, Any] | type[BaseModel] | None) -> 
     try:
         return json.loads(result.answer) if isinstance(schema, dict) else schema.model_validate_json(result.answer)
     except ValueError as error:
-        log.warning(f"Result.parsed is None, as the answer is not valid: {brief(error)}. Result.answer has its text.")
-        return None
+        message = f"The answer fits its schema, but its class refuses it: {brief(error)}. State the rule in the prompt."
+        raise SchemaMismatchError(message, result.answer) from error

@@ -115,7 +115,8 @@ class Scheduler:
         if request.status is not Status.WAITING:
             return len(request.context) - len(request.sequence.tokens)
         if request not in self._uncached:
-            self._uncached[request] = len(request.context) - 1 - self.cache.reusable(request.context)
+            reusable = self.cache.reusable(request.context, request.options.cache_salt)
+            self._uncached[request] = len(request.context) - 1 - reusable
         return self._uncached[request]
 
     def _next_to_prefill(self) -> Request | None:

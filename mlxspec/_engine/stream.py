@@ -35,11 +35,6 @@ class ReplyStream:
     def _end(self) -> End:
         request = self.request
         written = len(request.reply.tokens)
-        drafted = request.stats.drafted
-        accepted = request.stats.accepted
-        if request.prediction:
-            drafted = len(request.prediction)
-            accepted = common_subsequence_length(request.reply.tokens, request.prediction)
         return End(
             reason=self._reason,
             stop=self.transcript.stop_string,
@@ -47,8 +42,8 @@ class ReplyStream:
             cached=request.cached_tokens,
             written=written,
             thought=self.transcript.reasoning_tokens,
-            drafted=drafted,
-            accepted=accepted,
+            drafted=len(request.prediction),
+            accepted=common_subsequence_length(request.reply.tokens, request.prediction),
             context_full=self._reason == "length" and len(request.prompt) + written >= self.context_length,
             tokens=self.transcript.unreported,
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._chat.tools import Tool, Toolset
-from .._errors import GpuTimeoutError, MlxspecError, OptionError
+from .._errors import GpuTimeoutError, MlxspecError, OptionError, SchemaMismatchError
 from .tool_table import ToolTable
 
 Json = dict[str, Any]
@@ -25,6 +25,8 @@ class Refusal(MlxspecError):
         """Any other error of ours, but for a GPU time-out, is the request's fault."""
         if isinstance(error, GpuTimeoutError):
             return Refusal(503, str(error))
+        if isinstance(error, SchemaMismatchError):
+            return Refusal(422, str(error))
         return error if isinstance(error, Refusal) else Refusal(400, str(error))
 
 

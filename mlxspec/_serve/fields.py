@@ -38,6 +38,7 @@ OPTIONS = {
     "stop_sequences": "stop",
     "logit_bias": "logit_bias",
     "prediction": "prediction",
+    "cache_salt": "cache_salt",
     "guided_json": "json_schema",
     "json_schema": "json_schema",
     "reasoning_budget": "thinking_budget",

@@ -106,7 +106,7 @@ def test_a_pydantic_class_gives_an_instance_after_the_reasoning(thinker):
     assert thinker.generate(ASK).parsed is None
 
 
-def test_an_answer_that_cannot_be_parsed_is_none_and_says_why(thinker, notices):
+def test_an_answer_that_cannot_be_parsed_is_none_if_cut_off_and_otherwise_an_error(thinker, notices):
     class Nowhere(City):
         @pydantic.field_validator("city")
         @classmethod
@@ -114,8 +114,38 @@ def test_an_answer_that_cannot_be_parsed_is_none_and_says_why(thinker, notices):
             raise ValueError("too far")
 
     assert thinker.generate(ASK, json_schema=City, max_tokens=4).parsed is None
-    assert thinker.generate(ASK, json_schema=Nowhere, **TERSE).parsed is None
-    assert "cut off" in notices.text and "too far" in notices.text
+    assert "cut off" in notices.text
+    with pytest.raises(mlxspec.SchemaMismatchError, match="too far"):
+        thinker.generate(ASK, json_schema=Nowhere, **TERSE)
+
+
+NO_CITY = City.model_json_schema() | {"not": {"required": ["city"]}}
+
+
+@pytest.mark.parametrize(
+    ("keywords", "words"),
+    [
+        ({"json_schema": NO_CITY}, "breaks the keyword not"),
+        ({"json_schema": City, "stop": "city"}, "The stop string 'city' ended it"),
+    ],
+)
+def test_an_answer_that_does_not_fit_is_an_error_with_its_text(thinker, keywords, words):
+    with pytest.raises(mlxspec.SchemaMismatchError, match=words) as caught:
+        thinker.generate(ASK, **keywords, **TERSE)
+    assert caught.value.text.startswith('{"')
+
+
+def test_a_strict_call_that_does_not_fit_is_never_closed(thinker):
+    def tools(strict):
+        return [{"type": "function", "function": {"name": "weather", "parameters": NO_CITY, "strict": strict}}]
+
+    assert thinker.generate(ASK, tools=tools(False)).tool_calls
+    seen = []
+    with pytest.raises(mlxspec.SchemaMismatchError, match="call to weather does not fit"):
+        for chunk in thinker.stream(ASK, tools=tools(True)):
+            seen += chunk.events
+    assert seen and not any(isinstance(event, events.CallEnd | events.End) for event in seen)
+    assert "}" not in "".join(event.text for event in seen if isinstance(event, events.CallDelta))
 
 
 def test_a_streams_chunks_and_events_add_up_to_its_result(thinker):

@@ -73,8 +73,8 @@ def test_the_oldest_replies_are_forgotten_and_no_draft_runs_into_the_next(monkey
     monkeypatch.setattr(lookup, "CAPACITY", 200)
     replies = lookup.Replies()
     for start in range(0, 1000, 20):
-        replies.add(list(range(start, start + 20)))
-        assert len(replies.index) <= 200
+        replies.add(list(range(start, start + 20)), "")
+        assert len(replies.index("")) <= 200
     start = lookup.ngram(replies).start
     assert start([3, 4, 5], None).look_up(8) is None
     assert start([973, 974, 975], None).look_up(8)[:2] == ([976, 977, 978, 979], Source.REPLIES)

@@ -78,7 +78,8 @@ def test_chat_reasons_calls_a_tool_and_answers(gpt, stream):
     assert (message.reasoning_content, message.content) == ("I should look.", "Checking.")
     assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
     assert first.choices[0].finish_reason == "tool_calls" and first.usage.completion_tokens == 6
-    assert first.usage.completion_tokens_details.accepted_prediction_tokens >= 3
+    details = first.usage.completion_tokens_details  # A draft model wrote most of it, but there was no prediction.
+    assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (0, 0)
 
     second = create([*ASK, message.to_dict(), {"role": "tool", "tool_call_id": call.id, "content": "sun"}])
     assert (second.choices[0].message.content, second.choices[0].finish_reason) == ("It is sunny.", "stop")
@@ -249,7 +250,7 @@ def schema_format(schema):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"messages": [{"role": "user", "content": "x" * 9000}]}, "context holds 8192"),
         (schema_format(nested(50)), "40 deep"),
-        (schema_format({"type": "colour"}), "cannot be enforced"),
+        (schema_format({"type": "colour"}), "is not valid: its type"),
     ],
 )
 def test_a_refusal_names_its_field_to_the_client_and_in_the_log(server, gpt, extra, words):

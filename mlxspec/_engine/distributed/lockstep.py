@@ -82,7 +82,9 @@ class Leader(_Rank):
     def _take(self, request: Request) -> Sequence:
         number = self._numbers[request] = next(self._counter)
         checkpoints = request.prompt.checkpoints
-        self._announce(WorkKind.START, number, request.reply.room, len(checkpoints), *checkpoints, *request.context)
+        salt = request.options.cache_salt.encode()
+        sizes = [request.reply.room, len(salt), len(checkpoints)]
+        self._announce(WorkKind.START, number, *sizes, *salt, *checkpoints, *request.context)
         return super()._take(request)
 
     def _run_chunk(self, request: Request, size: int, checkpoints: Collection[int]) -> None:
@@ -126,8 +128,9 @@ class Follower(_Rank):
                 self.abort(requests.pop(values[0]))
         raise MlxspecError("This rank was stopped while the first was still serving, so the server ends.")
 
-    def _start(self, room: int, count: int, *values: int) -> Request:
-        options = self.core.defaults.updated({"max_tokens": room})
+    def _start(self, room: int, salt_bytes: int, count: int, *values: int) -> Request:
+        options = self.core.defaults.updated({"max_tokens": room, "cache_salt": bytes(values[:salt_bytes]).decode()})
+        values = values[salt_bytes:]
         request = self.core.request(EncodedPrompt(list(values[count:]), checkpoints=values[:count]), options)
         self.running.append(request)
         self.admission.claim(request, always=True)

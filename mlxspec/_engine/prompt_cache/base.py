@@ -8,8 +8,8 @@ from ..._decode.sequence import Sequence
 
 class PromptCache(ABC):
     @abstractmethod
-    def reusable(self, prompt: list[int]) -> int:
-        """How many of the prompt's tokens would need no prefill."""
+    def reusable(self, prompt: list[int], salt: str = "") -> int:
+        """How many of the prompt's tokens would need no prefill. Conversations with different salts share none."""
 
     @abstractmethod
     def take(self, request: Request, most: int | None = None) -> Sequence:

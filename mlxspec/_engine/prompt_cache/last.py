@@ -12,7 +12,7 @@ class LastSequence(PromptCache):
         self.new_sequence = new_sequence
         self.sequence: Sequence | None = None
 
-    def reusable(self, prompt: list[int]) -> int:
+    def reusable(self, prompt: list[int], salt: str = "") -> int:
         return self.sequence.reusable(prompt) if self.sequence else 0
 
     def take(self, request: Request, most: int | None = None) -> Sequence:

@@ -14,7 +14,7 @@ from ..._model.state import Snapshot
 from .base import PromptCache
 from .disk import DiskTier
 from .store import BlockStore
-from .tree import ROWS, SEGMENT, SPARE_ROWS, Arrays, CachedBlock, Path, match
+from .tree import ROWS, SEGMENT, SPARE_ROWS, Arrays, CachedBlock, Path, match, salted
 
 # Inside a long text, state is checkpointed this often near its end, where prompts part most, and less often before.
 NEAR_INTERVAL = 2048
@@ -27,6 +27,7 @@ CLOSING_SECONDS = 10  # At a shutdown, a draft model gets this long to catch up.
 class _Visit:
     """What the cache knows about a running request."""
 
+    salt: str
     checkpoints: set[int]
     reply_start: int  # The next prompt may rewrite what comes from here on.
     states: dict[int, Arrays] = field(default_factory=dict)  # These are not in the tree yet.
@@ -75,8 +76,8 @@ class PrefixCache(PromptCache):
     def writing(self) -> bool:
         return bool(self.store.disk and self.store.disk.busy)
 
-    def reusable(self, prompt: list[int]) -> int:
-        return self._best(prompt).length
+    def reusable(self, prompt: list[int], salt: str = "") -> int:
+        return self._best(salted(prompt, salt)).length
 
     def _best(self, prompt: list[int]) -> Path:
         paths = [self._restorable(match(root, prompt), quantized) for quantized, root in self.store.roots.items()]
@@ -92,7 +93,9 @@ class PrefixCache(PromptCache):
         self._store_ended()
         prompt = request.context
         sequence = self.new_sequence()
-        wanted = prompt if most is None else prompt[: most + 1]
+        salt = request.options.cache_salt
+        stored = salted(prompt, salt)
+        wanted = stored if most is None else stored[: most + 1]
         capacity = len(prompt) + spare_rows(len(prompt))
         while (snapshot := self._snapshot(self._best(wanted), capacity)) is None:
             pass  # A file could not be read and has been forgotten, so a shorter path is tried.
@@ -101,8 +104,8 @@ class PrefixCache(PromptCache):
         else:
             sequence.resume(prompt)
         expected = request.prompt.checkpoints
-        checkpoints = {snapshot.length, *expected, *_intervals(len(prompt)), *self._divergence(prompt)}
-        self._visits[request] = _Visit(checkpoints, max(expected, default=len(prompt) - 1))
+        checkpoints = {snapshot.length, *expected, *_intervals(len(prompt)), *self._divergence(stored)}
+        self._visits[request] = _Visit(salt, checkpoints, max(expected, default=len(prompt) - 1))
         return sequence
 
     def _divergence(self, prompt: list[int]) -> list[int]:
@@ -196,6 +199,7 @@ class PrefixCache(PromptCache):
 
     def _insert(self, tokens: list[int], quantized: bool, snapshot: Snapshot, visit: _Visit) -> None:
         """Copy what the tree lacks of a snapshot. Its rows are used up."""
+        tokens = salted(tokens, visit.salt)
         path = match(self.store.roots[quantized], tokens[: snapshot.length + 1])
         self._drop_rewritten_reply(path, snapshot.length)
         self.store.touch(path)

@@ -130,6 +130,17 @@ class Path:
             self.length = end
 
 
+def salted(tokens: list[int], salt: str) -> list[int]:
+    """The tokens as the tree has them. A digest of the salt lies in the unused upper bits of the first two.
+
+    Every path starts by matching those two, and every name covers them, so salts share nothing here or on the disk.
+    """
+    if not salt:
+        return tokens
+    digest = array("I", hashlib.sha256(salt.encode()).digest())
+    return [token | word << 32 for token, word in zip(tokens[:2], digest, strict=False)] + tokens[2:]
+
+
 def match(root: Segment, tokens: list[int]) -> Path:
     """Return the longest stored path that `tokens` follow. It visits only the segments on the way."""
     tip = root
