@@ -10,6 +10,7 @@ import typer
 
 from .. import __version__
 from .._errors import GpuTimeoutError, MlxspecError, as_flag, brief, is_gpu_timeout, log
+from .._signals import ending_signals
 from . import bench, cache, chat, check, convert, flags, generate, launch, listing, plan, serve, terminal, train
 from .run import run as run_model
 
@@ -86,6 +87,7 @@ def main() -> None:
     os.environ.setdefault("MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS", "1000")
     # Apple's driver then gives a job on the GPU longer before it is stopped for keeping the display waiting.
     os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that staged files are removed
+    for ending in ending_signals():
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))  # so that staged files are removed
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a locale may lack a character
     run(sys.argv[1:])

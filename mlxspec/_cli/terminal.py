@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich import box, progress
 from rich.console import Console
@@ -32,7 +32,8 @@ QUIET_SECONDS = 0.5  # Work that ends sooner shows no progress.
 class Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        say(record.getMessage(), "warning" if warning else "note", "yellow" if warning else "cyan")
+        with suppress(OSError):  # A terminal that has been closed must not cut a shutdown short.
+            say(record.getMessage(), "warning" if warning else "note", "yellow" if warning else "cyan")
 
 
 def inert(text: str) -> str:

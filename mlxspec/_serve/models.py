@@ -4,7 +4,6 @@ import gc
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from .._engine.scheduler import Scheduler
 from .._errors import brief, log
 from .._model.config import context_length
 from .chat_request import Refusal
+from .names import ModelNames
 
 ROOM_TO_RUN = 0.1  # A model is loaded only if this share of its size is free beside it, or it has the memory alone.
 FREEING_SECONDS = 1  # The HTTP thread gets this long to let go of a model's last reply.
@@ -47,7 +47,7 @@ class ServedModel:
 
 
 class ModelPool:
-    """Any thread may `find`, `acquire` and `release`. The rest is for the worker's thread, which does all MLX work."""
+    """Any thread may name, `acquire`, `withdraw` and `release` models. The rest, and all MLX work, is the worker's."""
 
     def __init__(
         self,
@@ -62,21 +62,22 @@ class ModelPool:
         self.make_scheduler = make_scheduler
         self.idle_seconds = idle_seconds
         self._lock = threading.Lock()
-        self._waiting: deque[tuple[ServedModel, Future[Loaded]]] = deque()
+        self._names = ModelNames([model.name for model in models])
+        self._waiting: dict[Future[Loaded], ServedModel] = {}  # The longest wait comes first.
         self._starved = False  # A request waits for memory that another model's requests hold.
         self._load(models[0])
 
-    def find(self, name: str) -> ServedModel:
-        """A name may leave out the owner or the parent folders. An unknown name gets the first model."""
-        exact = [model for model in self.models if model.name == name]
-        short = [model for model in self.models if Path(model.name).name.lower() == Path(name).name.lower()]
-        return (exact + short + self.models)[0]
+    def find(self, name: str, fallback: str = "") -> ServedModel:
+        return self.models[self._names.find(name, fallback)]
+
+    def id_of(self, model: ServedModel) -> str:
+        return self._names.ids[self.models.index(model)]
 
     def acquire(self, model: ServedModel) -> Future[Loaded]:
         """The model is loaded when the future has its result, and stays so until `release`."""
         future: Future[Loaded] = Future()
         with self._lock:
-            self._waiting.append((model, future))
+            self._waiting[future] = model
             self._grant()
         return future
 
@@ -85,13 +86,35 @@ class ModelPool:
             model.users -= 1
             model.used_at = time.monotonic()
 
+    def withdraw(self, future: Future[Loaded], model: ServedModel) -> None:
+        """Takes back an `acquire`, whether or not it has been granted."""
+        with self._lock:
+            self._waiting.pop(future, None)
+            if not future.cancel() and future.exception() is None:
+                model.users -= 1
+            self._grant()
+
+    @property
+    def _next(self) -> ServedModel | None:
+        """The model of the request that has waited longest. Hold the lock."""
+        return next(iter(self._waiting.values()), None)
+
     def _grant(self) -> None:
-        """Requests get their models in order, so that a busy model drains when another needs its memory."""
-        while self._waiting and not self._starved and (loaded := self._waiting[0][0].loaded):
-            model, future = self._waiting.popleft()
-            if future.set_running_or_notify_cancel():
+        """Models take turns in the order of their oldest requests, and a turn takes all who wait for that model.
+
+        Later requests wait for its next turn, so that a busy model drains when another needs its memory.
+        """
+        while (model := self._next) and (loaded := model.loaded) and not self._starved:
+            for future in self._take_waiting(model):
                 model.users += 1
                 future.set_result(loaded)
+
+    def _take_waiting(self, only: ServedModel | None) -> list[Future[Loaded]]:
+        """The caller holds the lock, and must give each future its outcome."""
+        futures = [future for future, model in self._waiting.items() if only in (None, model)]
+        for future in futures:
+            del self._waiting[future]
+        return [future for future in futures if future.set_running_or_notify_cancel()]
 
     @property
     def schedulers(self) -> list[Scheduler]:
@@ -111,9 +134,12 @@ class ModelPool:
         with self._lock:
             self._starved = len(self.schedulers) > 1 and any(scheduler.starved for scheduler in self.schedulers)
             self._grant()
-            wanted = self._waiting[0][0] if self._waiting else None
+            wanted = self._next
         if wanted and not wanted.loaded and self._make_room((1 + ROOM_TO_RUN) * wanted.nbytes):
-            self._load_on_demand(wanted)
+            with self._lock:  # Unloading takes a while, and its clients may have left meanwhile.
+                is_wanted = wanted is self._next
+            if is_wanted:
+                self._load_on_demand(wanted)
 
     def _make_room(self, nbytes: float) -> bool:
         for model in sorted(self.models, key=lambda model: model.used_at):
@@ -152,7 +178,7 @@ class ModelPool:
     def _unload_if_unused(self, model: ServedModel, why: str) -> None:
         with self._lock:
             loaded = model.loaded
-            if loaded is None or model.users or any(wanted is model for wanted, _ in list(self._waiting)[:1]):
+            if loaded is None or model.users or model is self._next:
                 return
             model.loaded = None
         log.info(f"Unloading {model.name}, as {why}.")
@@ -169,8 +195,5 @@ class ModelPool:
 
     def refuse_waiting(self, refusal: Refusal, only: ServedModel | None = None) -> None:
         with self._lock:
-            for model, future in list(self._waiting):
-                if only in (None, model):
-                    self._waiting.remove((model, future))
-                    if future.set_running_or_notify_cancel():
-                        future.set_exception(refusal)
+            for future in self._take_waiting(only):
+                future.set_exception(refusal)

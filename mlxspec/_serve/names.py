@@ -7,6 +7,7 @@ from .chat_request import Refusal
 
 # This names the model for a request whose own name is unknown. Agents send names of their vendors' for some roles.
 FALLBACK_HEADER = "X-Mlxspec-Fallback-Model"
+UNNAMED = "default_model"  # Clients of mlx_lm.server send this.
 
 
 def root(given: str) -> str:
@@ -28,7 +29,7 @@ class ModelNames:
         for candidate in filter(None, (name, fallback)):
             if len(numbers := self._matches(candidate)) == 1:
                 return numbers[0]
-        if not name or len(self.ids) == 1:
+        if name in ("", UNNAMED) or len(self.ids) == 1:
             return 0
         message = (
             f"The name {name[:200]!r} does not pick one of this server's models. Use one of {', '.join(self.ids)}."

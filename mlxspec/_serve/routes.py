@@ -4,10 +4,11 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -17,13 +18,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from .._errors import ContextLengthError, MlxspecError, OptionError, brief, log
+from . import streaming
 from .anthropic import MessagesBody, MessagesWriter
 from .chat_request import ChatRequest, ContextRefusal, Json, Refusal
 from .fields import SAMPLING_HEADER, set_option
 from .guard import Guard, read_body
 from .models import Loaded, ServedModel
+from .names import FALLBACK_HEADER, root
 from .openai_chat import ChatBody, ChatWriter, CompletionBody, CompletionWriter
 from .openai_responses import ResponsesBody
+from .pending import HUNG_UP, PendingReply, hung_up, while_connected
 from .protocol import Body, Writer
 from .responses_writer import ResponsesWriter
 from .served_reply import ServedReply, count_tokens, open_reply, spelling
@@ -31,7 +35,6 @@ from .streaming import Events, streamed_reply, whole_reply
 from .worker import Worker
 
 T = TypeVar("T")
-HUNG_UP = 499  # This is nginx's status for a client that left. Nobody receives it.
 MAX_REMEMBERED_NOTICES = 1000
 MAX_NOTICES_A_REQUEST = 20
 
@@ -57,37 +60,50 @@ class Service:
         self.pool = worker.pool
         self.started = int(time.time())
         # Parsing, templates, tokens and grammars would block the event loop.
-        self._executor = ThreadPoolExecutor(1, "prompts")
+        # Bodies have their own thread, since a request gets no keep-alive until it is known to want a stream.
+        self._bodies = ThreadPoolExecutor(1, "bodies")
+        self._prompts = ThreadPoolExecutor(1, "prompts")
         self._notice_once = lru_cache(MAX_REMEMBERED_NOTICES)(log.info)
 
     async def answer(self, protocol: Protocol, request: Request) -> Response:
+        arrival = time.monotonic()
         body, ask = await self._read(protocol.body, request)
-        model = self.pool.find(body.model or "")
-        events: Events = asyncio.Queue()
+        model = self._find(body, request)
+        writer = protocol.writer(body, ask, self.pool.id_of(model), _no_spelling)
+        pending = PendingReply(request, partial(self._submit, model, writer))
+        if not body.stream:
+            with pending:
+                return Response(await whole_reply(writer, pending.events), media_type="application/json")
+        # Clients understand a refusal best by its status, so the stream begins only once it has to.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(pending.settled.wait(), arrival + streaming.KEEP_ALIVE_SECONDS - time.monotonic())
+        if pending.refusal and not (isinstance(pending.refusal, ContextRefusal) and writer.STREAMS_CONTEXT_ERROR):
+            raise pending.refusal
+        stream = self._stream(request, writer, pending, seconds_waited=time.monotonic() - arrival)
+        return StreamingResponse(stream, media_type="text/event-stream", headers={"cache-control": "no-cache"})
+
+    async def _submit(self, model: ServedModel, writer: Writer, events: Events) -> ServedReply:
         loaded = await self._acquire(model)
         with ExitStack() as until_submitted:
             until_submitted.callback(self.pool.release, model)
-            writer = protocol.writer(body, ask, body.model or model.name, partial(spelling, loaded.core))
-            try:
-                with _naming_fields(body, ask, loaded):
-                    reply = await self._in_executor(open_reply, loaded.core, ask)
-            except ContextRefusal as refusal:
-                if not (body.stream and writer.STREAMS_CONTEXT_ERROR):
-                    raise
-                self._record(request, refusal)
-                events.put_nowait(refusal)
-                return _event_stream(streamed_reply(writer, events))
-
+            with _naming_fields(writer.body, writer.request, loaded):
+                reply = await _run_in(self._prompts, open_reply, loaded.core, writer.request)
+            writer.spelling = partial(spelling, loaded.core)
             writer.prompt_tokens = len(reply.request.prompt)
             loop = asyncio.get_running_loop()
             reply.deliver = lambda event: loop.call_soon_threadsafe(events.put_nowait, event)
             self.worker.submit(reply, model)
             until_submitted.pop_all()
-        watcher = asyncio.create_task(_cancel_on_hang_up(request, reply, events))
-        if body.stream:
-            return _event_stream(_cancelling_afterwards(streamed_reply(writer, events), reply, watcher))
-        with _cancelled_afterwards(reply, watcher):
-            return Response(await whole_reply(writer, events), media_type="application/json")
+        return reply
+
+    async def _stream(
+        self, request: Request, writer: Writer, pending: PendingReply, seconds_waited: float
+    ) -> AsyncIterator[bytes]:
+        with pending:
+            async for data in streamed_reply(writer, pending.events, seconds_waited):
+                yield data
+        if pending.refusal:
+            self._record(request, pending.refusal)
 
     async def count_message_tokens(self, request: Request) -> Json:
         return {"input_tokens": await self._count(MessagesBody, request)}
@@ -96,15 +112,18 @@ class Service:
         return {"object": "response.input_tokens", "input_tokens": await self._count(ResponsesBody, request)}
 
     async def model(self, name: str = "") -> Json:
+        return self._entry(self.pool.find(name))
+
+    def _entry(self, model: ServedModel) -> Json:
         """One entry in a shape that both protocols' clients read."""
-        model = self.pool.find(name)
-        name = name or model.name
+        name = self.pool.id_of(model)
         context = min(model.context_length, 2**31 - 1)
         return {
             "id": name,
             "object": "model",
             "created": self.started,
             "owned_by": "mlxspec",
+            "root": root(model.name),
             "type": "model",
             "display_name": name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.started)),
@@ -116,8 +135,8 @@ class Service:
         }
 
     async def models(self) -> Json:
-        names = [model.name for model in self.pool.models]
-        entries = [await self.model(name) for name in names]
+        entries = [self._entry(model) for model in self.pool.models]
+        names = [entry["id"] for entry in entries]
         return {"object": "list", "data": entries, "has_more": False, "first_id": names[0], "last_id": names[-1]}
 
     async def health(self) -> Json:
@@ -130,7 +149,7 @@ class Service:
         if isinstance(error, HTTPException):
             refusal = Refusal(error.status_code, f"{error.detail}. The routes are: {', '.join(PROTOCOLS)}.")
         elif isinstance(error, ClientDisconnect):
-            refusal = Refusal(HUNG_UP, "The client hung up.")
+            refusal = hung_up()
         else:
             refusal = Refusal.of(error)
         self._record(request, refusal)
@@ -139,7 +158,7 @@ class Service:
         return JSONResponse(body, refusal.status, {"retry-after": "1"} if refusal.status == 429 else None)
 
     def _record(self, request: Request, refusal: Refusal) -> None:
-        """A hang-up and a failure are not refusals, and the worker records both."""
+        """A hang-up and a failure are not refusals."""
         if refusal.status in (HUNG_UP, 500):
             return
         self.worker.metrics.requests.labels("refused").inc()
@@ -147,27 +166,40 @@ class Service:
         log.warning(f"refused {request.method} {request.url.path[:80]} with {refusal.status}{field}: {brief(refusal)}.")
 
     async def _read(self, kind: type[Body], request: Request) -> tuple[Body, ChatRequest]:
-        body, ask = await self._in_executor(kind.parse, await read_body(request))
+        body, ask = await _run_in(self._bodies, kind.parse, await read_body(request))
         set_option(ask, SAMPLING_HEADER, "sampling", request.headers.get(SAMPLING_HEADER))
         for notice in list(dict.fromkeys(ask.notices))[:MAX_NOTICES_A_REQUEST]:
             self._notice_once(notice)
         return body, ask
 
+    def _find(self, body: Body, request: Request) -> ServedModel:
+        return self.pool.find(body.model or "", unquote(request.headers.get(FALLBACK_HEADER, "")))
+
     async def _count(self, kind: type[Body], request: Request) -> int:
         body, ask = await self._read(kind, request)
-        model = self.pool.find(body.model or "")
-        loaded = await self._acquire(model)
+        model = self._find(body, request)
+        loaded = await while_connected(request, self._acquire(model))
         try:
             with _naming_fields(body, ask, loaded):
-                return await self._in_executor(count_tokens, loaded.core, ask)
+                return await _run_in(self._prompts, count_tokens, loaded.core, ask)
         finally:
             self.pool.release(model)
 
     async def _acquire(self, model: ServedModel) -> Loaded:
-        return await asyncio.wrap_future(self.worker.acquire(model))
+        future = self.worker.acquire(model)
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            self.pool.withdraw(future, model)
+            raise
 
-    async def _in_executor(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._executor, work, *arguments)
+
+async def _run_in(executor: ThreadPoolExecutor, work: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.get_running_loop().run_in_executor(executor, work, *arguments)
+
+
+def _no_spelling(token: int) -> Json:
+    raise AssertionError("A writer gets no token before its model is loaded.")
 
 
 @contextmanager
@@ -188,35 +220,6 @@ def _naming_fields(body: Body, ask: ChatRequest, loaded: Loaded) -> Iterator[Non
         raise Refusal(400, error.spelled(spell), spell(error.option)) from error
     except MlxspecError as error:
         raise Refusal(400, str(error), body.PROMPT_FIELD) from error
-
-
-async def _cancel_on_hang_up(request: Request, reply: ServedReply, events: Events) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-    reply.cancelled = True
-    events.put_nowait(Refusal(HUNG_UP, "The client hung up."))
-
-
-@contextmanager
-def _cancelled_afterwards(reply: ServedReply, watcher: asyncio.Task[None]) -> Iterator[None]:
-    """However an answer ends, the worker must not go on writing it."""
-    try:
-        yield
-    finally:
-        reply.cancelled = True
-        watcher.cancel()
-
-
-async def _cancelling_afterwards(
-    stream: AsyncIterator[bytes], reply: ServedReply, watcher: asyncio.Task[None]
-) -> AsyncIterator[bytes]:
-    with _cancelled_afterwards(reply, watcher):
-        async for data in stream:
-            yield data
-
-
-def _event_stream(stream: AsyncIterator[bytes]) -> Response:
-    return StreamingResponse(stream, media_type="text/event-stream", headers={"cache-control": "no-cache"})
 
 
 def application(worker: Worker, guard: Guard) -> FastAPI:

@@ -1,5 +1,6 @@
 """Starting and stopping. The main thread runs the worker, and another runs the HTTP server."""
 
+import asyncio
 import signal
 import socket
 import threading
@@ -11,6 +12,7 @@ import uvicorn
 from .._engine.distributed.lockstep import Follower, Leader
 from .._errors import MlxspecError, brief, log
 from .._machine import wired_memory
+from .._signals import ending_signals
 from .chat_request import Refusal
 from .guard import Guard, is_loopback
 from .models import ServedModel
@@ -19,6 +21,17 @@ from .worker import ServerLimits, Worker
 
 # This is how long the last messages have to reach their clients.
 GRACE_SECONDS = 3
+
+
+class HttpServer(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Clients that are slow to send or read are hung up on. uvicorn would cancel their tasks, with tracebacks."""
+        asyncio.get_running_loop().call_later(GRACE_SECONDS, self._hang_up)
+        await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -34,18 +47,13 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def serve(models: list[ServedModel], bound: socket.socket, guard: Guard, limits: ServerLimits) -> None:
-    """Serve until Ctrl-C or SIGTERM."""
+    """Serve until Ctrl-C, SIGTERM or the closing of the terminal."""
     host, port = bound.getsockname()[:2]
     if not is_loopback(host) and guard.api_key is None:
         log.warning(f"Anyone who can reach {host} can use this server. Add --api-key.")
     worker = _start_worker(models, limits)
-    config = uvicorn.Config(
-        application(worker, guard),
-        log_level="error",
-        lifespan="off",
-        timeout_graceful_shutdown=GRACE_SECONDS,
-    )
-    server = uvicorn.Server(config)
+    config = uvicorn.Config(application(worker, guard), log_level="error", lifespan="off")
+    server = HttpServer(config)
 
     def stop(*_: object) -> None:
         worker.stopping = True
@@ -56,8 +64,8 @@ def serve(models: list[ServedModel], bound: socket.socket, guard: Guard, limits:
         finally:
             stop()
 
-    signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGTERM, stop)
+    for number in (signal.SIGINT, *ending_signals()):
+        signal.signal(number, stop)
     bound.listen(config.backlog)
     thread = threading.Thread(target=run_http, name="http", daemon=True)
     thread.start()
@@ -85,7 +93,7 @@ def follow(model: ServedModel, limits: ServerLimits) -> None:
     worker = _start_worker([model], limits)
     (scheduler,) = worker.pool.schedulers
     assert isinstance(scheduler, Follower)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, *ending_signals()):
         signal.signal(number, lambda *_: None)  # The watchdog hears of it.
     scheduler.watchdog.start()
     try:

@@ -12,7 +12,7 @@ from .chat_request import Json, Refusal
 from .protocol import Writer
 
 # Agents give up on a stream that has no event for a few minutes, and proxies much sooner.
-KEEP_ALIVE_SECONDS = 10.0
+KEEP_ALIVE_SECONDS = 8.0  # This leaves a busy machine some slack within the ten seconds that we promise.
 
 Events = asyncio.Queue[Event | MlxspecError]
 
@@ -26,11 +26,11 @@ async def whole_reply(writer: Writer, events: Events) -> str:
     return json.dumps(writer.whole())
 
 
-async def streamed_reply(writer: Writer, events: Events) -> AsyncIterator[bytes]:
+async def streamed_reply(writer: Writer, events: Events, seconds_waited: float = 0) -> AsyncIterator[bytes]:
     """Silence is counted from the last message sent, since an event such as hidden reasoning sends none."""
     clock = asyncio.get_running_loop().time
     data = _framed(writer, writer.begin())
-    due = clock() + KEEP_ALIVE_SECONDS
+    due = clock() + KEEP_ALIVE_SECONDS - seconds_waited
     while True:
         if data:
             yield data

@@ -34,6 +34,12 @@ class ServerLimits:
     idle_seconds: float | None = None
 
 
+def failure(error: BaseException) -> Refusal:
+    """Logs an error that is not the request's fault, and words it for the client."""
+    log.error(f"A request failed: {type(error).__name__}: {brief(error)}")
+    return Refusal(500, f"The reply failed: {brief(error)}.")
+
+
 class Worker:
     def __init__(self, models: list[ServedModel], limits: ServerLimits) -> None:
         self.limits = limits
@@ -57,7 +63,7 @@ class Worker:
         return scheduler
 
     def acquire(self, model: ServedModel) -> Future[Loaded]:
-        """Any thread may call this. Afterwards it must either `submit` a stream or release the model."""
+        """Any thread may call this. Afterwards it must `submit` a stream, release the model or withdraw."""
         if self.stopping:
             raise Refusal(503, SHUTTING_DOWN)
         if self.pool.waiting >= self.limits.running + self.limits.waiting:
@@ -160,7 +166,6 @@ class Worker:
         if isinstance(request.error, MlxspecError):
             stream.deliver(request.error)
         elif request.error:
-            log.error(f"A request failed: {type(request.error).__name__}: {brief(request.error)}")
-            stream.deliver(Refusal(500, f"The reply failed: {brief(request.error)}."))
+            stream.deliver(failure(request.error))
         elif request.finish_reason == "shutdown":
             stream.deliver(Refusal(503, SHUTTING_DOWN))

@@ -97,6 +97,42 @@ def test_fifty_swaps_with_requests_in_flight_lose_none_and_leave_memory_flat(mod
     assert max(held[1:]) - min(held[1:]) < 20_000
 
 
+def test_waiting_requests_are_grouped_by_model_and_none_starves(models, notices):
+    worker = Worker(models, ServerLimits())
+    worker.memory.claims["the rest of the machine"] = worker.memory.capacity - 1.5 * models[0].nbytes
+    clients = Clients(worker)
+    for name in 3 * NAMES[::-1]:
+        clients.ask(name)
+    clients.finish()
+    assert [name for name, _ in clients.ends] == 3 * NAMES[1:] + 3 * NAMES[:1]
+    assert notices.text.count("Unloading") == 2
+
+    clients.ends.clear()
+    clients.ask(NAMES[0], 6)
+    clients.ask(NAMES[1])
+    for _ in range(14):  # The loaded model gets a new request at every step.
+        clients.ask(NAMES[0], 6)
+        clients.step()
+    assert [name for name, _ in clients.ends[:2]] == NAMES
+    clients.finish()
+
+
+def test_a_request_that_is_withdrawn_as_it_is_granted_does_not_hold_its_model(models):
+    worker = Worker(models, ServerLimits(idle_seconds=0))
+    worker.pool.withdraw(worker.acquire(models[0]), models[0])
+    worker.step()
+    assert loaded(models) == []
+
+
+def test_a_client_that_leaves_during_the_unloading_causes_no_load(models):
+    worker = Worker(models, ServerLimits())
+    worker.memory.claims["the rest of the machine"] = worker.memory.capacity - 1.5 * models[0].nbytes
+    future = worker.acquire(models[1])
+    models[0].loaded.scheduler.cache.close = partial(worker.pool.withdraw, future, models[1])
+    worker.step()
+    assert loaded(models) == []
+
+
 def test_an_idle_model_is_unloaded_whole_and_comes_back(models):
     before = active_bytes()
     worker = Worker(models, ServerLimits(idle_seconds=1000))
@@ -110,7 +146,7 @@ def test_an_idle_model_is_unloaded_whole_and_comes_back(models):
     worker.step()
     assert loaded(models) == [] and worker.memory.claims == {}
     assert active_bytes() - before < 2000
-    clients.ask("an unknown name")
+    clients.ask("")
     clients.finish()
     assert loaded(models) == NAMES[:1] and len(clients.ends) == 3
 
@@ -140,8 +176,8 @@ def test_a_server_picks_models_by_name_and_keeps_their_prompts_over_a_restart(ch
     runs = []
     for _ in range(2):
         with serving(first, tmp_path, *flags) as server:
-            assert [entry["id"] for entry in server.http.get("/v1/models").json()["data"]] == [str(first), str(second)]
-            runs.append([complete(server.http, model=name) for name in (str(second), "some/other-model")])
+            assert [entry["id"] for entry in server.http.get("/v1/models").json()["data"]] == [first.name, second.name]
+            runs.append([complete(server.http, model=name) for name in (str(second), first.name)])
     decode = load_core(first, backend="stock").tokenizer.decode
     texts = [decode(plain(folder, count=12)[0]) for folder in (second, first)]
     assert runs == [[(text, cached) for text in texts] for cached in (0, len(PROMPT) - 1)]

@@ -300,7 +300,7 @@ def test_the_server_that_it_starts_stops_with_the_agent(cli, checkpoint, project
     outcome = cli("launch", "claude", *flags)
     environment = json.loads((project / "started").read_text())["environment"]
     assert outcome.status == 7 and "holds only 300 tokens" in outcome.err
-    assert environment["ANTHROPIC_MODEL"] == str(checkpoint("llama"))
+    assert environment["ANTHROPIC_MODEL"] == checkpoint("llama").name
     assert not listens(environment["ANTHROPIC_BASE_URL"])
     assert (project.parent / "cache" / "mlxspec" / "prompts").is_dir()
     assert not list(project.parent.glob("cache/mlxspec/keys/*"))
@@ -347,3 +347,12 @@ def test_the_server_is_private_and_outlives_ctrl_c_but_not_launch(cli, checkpoin
             process.kill()
     os.kill(started["pid"], signal.SIGTERM)
     until(lambda: not listens(url))
+
+
+def test_it_says_once_that_it_keeps_prompts(checkpoint, capfd):
+    choice = run.ServerChoice(Address("127.0.0.1", 0, None), False, str(checkpoint("llama")), None, "model", {})
+    said = []
+    for _ in range(2):
+        run.launch("claude", [], choice)
+        said.append(capfd.readouterr().err.count("Prompts are kept on disk"))
+    assert said == [1, 0]
