@@ -95,7 +95,7 @@ def test_an_adapter(checkpoint, cli, tmp_path, backend):
         ["--top-p", 1.5],
         ["--top-k", -2],
         ["--min-p", 2],
-        ["--seed", -1],
+        ["--seed", -2],
         ["--max-tokens", 0],
         ["--num-draft-tokens", 65],
         ["--kv-bits", 7],
