@@ -17,6 +17,7 @@ from support.tiny import language
 
 from mlxspec._cli.app import run
 from mlxspec._control import calibration
+from mlxspec._resolve.fit import chips
 from mlxspec._tools.train import collect, workspace
 
 ON_A_REAL_MAC = sys.platform == "darwin"
@@ -56,6 +57,13 @@ def probed_once(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("mlxspec._model.verdicts.folder", lambda: folder)
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_unasked_cast(monkeypatch):
+    """On an M1 or M2, bfloat16 checkpoints would run in float16, and their oracles would not."""
+    if ON_A_REAL_MAC:
+        monkeypatch.setattr(chips, "SAFE_IN_FLOAT16", ())
 
 
 @pytest.fixture(autouse=True)

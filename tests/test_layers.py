@@ -7,8 +7,8 @@ from support import ROOT
 
 # A package may import only from later lines. The modules that are not named here lie below them all.
 LAYERS = [
-    ["__init__", "__main__", "events"],
-    ["_api", "_cli"],
+    ["__init__", "__main__"],
+    ["_api", "_cli", "events"],
     ["_serve", "_tools"],
     ["_resolve"],
     ["_engine"],
@@ -20,8 +20,8 @@ LAYERS = [
 ]
 DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
 # Within a layer, only these imports are allowed.
-BESIDE = {("_cli", "_api"), ("_model", "_backends"), ("_control", "_drafters"), ("_serve", "_tools")}
-NETWORK = {"httpx", "requests", "socket", "urllib", "http"}
+BESIDE = {("_cli", "_api"), ("_model", "_backends"), ("_tools", "_serve")}
+NETWORK = ("httpx", "requests", "socket", "urllib.request", "http.")
 
 
 def imports(source, package):
@@ -67,4 +67,4 @@ def test_the_engine_and_what_lies_below_it_cannot_reach_the_hub():
     below = [(file, name) for file, package, name in edges() if DEPTH.get(package, len(LAYERS)) >= DEPTH["_engine"]]
     of_the_hub = {name for _, name in below if name.startswith("huggingface_hub")}
     assert of_the_hub and all("safetensors" in name.lower() for name in of_the_hub)  # These parse a local file.
-    assert [(file, name) for file, name in below if name.partition(".")[0] in NETWORK] == []
+    assert [(file, name) for file, name in below if name.startswith(NETWORK)] == []

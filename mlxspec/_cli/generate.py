@@ -83,7 +83,9 @@ def generate(
     file = CacheFile.read(prompt_cache_file.expanduser()) if prompt_cache_file else None
     if file:
         config = config.updated(model=_model_for(file, config.model))
-    core = open_core(resolve(config, ranks=ranks))
+    resolved = resolve(config, ranks=ranks)
+    # A file does not name its tokens, so they could not be read again if our cast overflowed.
+    core = open_core(dataclasses.replace(resolved, dtype=config.dtype) if file else resolved)
     if use_default_chat_template:
         core = mlx_lm_flags.with_default_template(core)
     _reply(CacheFileConversation(core, file) if file else Conversation(core), request, colour, as_json, quiet)

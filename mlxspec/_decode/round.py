@@ -26,6 +26,10 @@ LOOKED_UP_IN = {
 }
 
 
+class NotFiniteError(MlxspecError):
+    """The target's logits are NaN or infinite."""
+
+
 @dataclass(frozen=True)
 class Plan:
     """What to draft for one request in one round. With no budget, the round is a plain step."""
@@ -124,14 +128,14 @@ def commit(verified: Round) -> list[int]:
     return tokens
 
 
-def _not_finite_error(request: Request) -> MlxspecError:
+def _not_finite_error(request: Request) -> NotFiniteError:
     found = f"The model's logits for token {len(request.reply.tokens) + 1} of the reply are NaN or infinite."
     if request.sequence.target.dtype == mx.float16:
-        return MlxspecError(
+        return NotFiniteError(
             f"{found} Either its activations overflow float16, or its weights are damaged. "
-            "Convert it with --dtype bfloat16, or download it again."
+            "Run it with --dtype bfloat16, or download it again."
         )
-    return MlxspecError(f"{found} Its weights or its adapter are probably damaged. Download or convert it again.")
+    return NotFiniteError(f"{found} Its weights or its adapter are probably damaged. Download or convert it again.")
 
 
 def _origins(verified: Round, path: list[int]) -> list[TokenOrigin]:

@@ -4,7 +4,6 @@ Requests start in the order of their arrival, when they have a seat and their me
 long ones, but only while that cannot delay the first of them.
 """
 
-import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -46,10 +45,6 @@ class Admission:
         self._claimed_tokens[request] = self._wanted_tokens(request)
         self.memory.claims[request] = self.footprint(self._claimed_tokens[request])
         return True
-
-    def longest(self, nbytes: float, most: int) -> int:
-        """The greatest length of a sequence, up to `most`, that fits in so many bytes."""
-        return bisect.bisect_right(range(1, min(most, 2**40) + 1), nbytes, key=self.footprint)
 
     def release(self, request: Request) -> None:
         self._claimed_tokens.pop(request, None)

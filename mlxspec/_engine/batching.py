@@ -8,14 +8,14 @@ from .._options import Options
 from .admission import Limits
 from .core import EngineCore, kv_quantization
 from .distributed.lockstep import Follower, Leader
-from .memory import MemoryBudget, SequenceSize
+from .memory import TOKENIZER_BYTES, MemoryBudget, MemoryNeeds, SequenceSize
 from .prompt_cache import block_file
 from .prompt_cache.disk import DiskTier
 from .prompt_cache.folder import CacheFolder
 from .prompt_cache.prefix import PrefixCache
 from .scheduler import Scheduler
 
-TOKENIZER_BYTES = 1000  # A tokenizer and its grammar tables take about this much for each token.
+ROW_BYTES = 10**6  # Where the config does not tell, a pass is taken to need this much for each of its rows.
 LEAST_CONTEXT = 8192  # The default limit gives way to allow this much context.
 CACHE_SHARE = 0.5  # By default, the prompt cache may take this share of the memory that the weights leave.
 
@@ -30,34 +30,43 @@ class CacheSettings:
 def make_scheduler(
     core: EngineCore, options: Options, limits: Limits, settings: CacheSettings, memory: MemoryBudget
 ) -> Scheduler:
-    """The core's weights are claimed from `memory`."""
+    """The core's weights are claimed from `memory`, which also sets aside what the smallest prefill chunk needs."""
     new_sequence = core.sequences(options)
-    footprint = SequenceSize(new_sequence)
+    size = SequenceSize(new_sequence)
+    needs = core.resolved.memory or MemoryNeeds(core.weight_bytes, core.known_ids, size.at, _unplanned_pass_bytes)
+    memory.set_aside(needs.pass_bytes(needs.longest_context(memory.room, core.context_length), needs.least_chunk))
     memory.claims[core] = core.weight_bytes + TOKENIZER_BYTES * core.known_ids
     budget = settings.nbytes
     if budget is None:
         budget = CACHE_SHARE * max(0, memory.capacity - memory.claims[core])
-    disk = DiskTier(settings.folder, core.source.name, _disk_key(core, options)) if settings.folder else None
-    cache = PrefixCache(new_sequence, settings.conversations, budget, disk, memory.room_for)
-    memory.caches.append(cache)
-    parts = (core.decoder(options), cache, limits, memory, footprint.at)
-    if core.source.ranks is None:
-        return Scheduler(*parts)
-    return Leader(core, *parts) if core.source.ranks.rank() == 0 else Follower(core, *parts)
+
+    def new_cache() -> PrefixCache:
+        disk = DiskTier(settings.folder, core.source.name, _disk_key(core, options)) if settings.folder else None
+        cache = PrefixCache(new_sequence, settings.conversations, budget, disk, memory.room_for)
+        memory.caches.append(cache)
+        return cache
+
+    ranks = core.source.ranks
+    kind = Scheduler if ranks is None else Leader if ranks.rank() == 0 else Follower
+    return kind(core, core.decoder(options), new_cache, limits, memory, needs, size.at)
+
+
+def _unplanned_pass_bytes(tokens: int, chunk: int) -> int:
+    return ROW_BYTES * min(tokens, chunk)
 
 
 def fit_context(core: EngineCore, scheduler: Scheduler, limit_was_given: bool) -> None:
     """Shorten the core's context to what one request alone has the memory for, so that longer ones are refused."""
     memory = scheduler.memory
-    admission = scheduler.admission
-    weights = memory.claims[core]
-    least = weights + admission.footprint(min(core.context_length, LEAST_CONTEXT))
-    if not limit_was_given and least > memory.capacity:
+    needs = scheduler.needs
+    assert needs is not None
+    least = needs.total(min(core.context_length, LEAST_CONTEXT))
+    if not limit_was_given and least > memory.room:
         log.warning("This model leaves little memory for prompts, and may be slow. Use fewer bits, or --kv-bits.")
-        memory.capacity = least
-    longest = admission.longest(memory.capacity - weights, core.context_length)
+        memory.capacity = least - memory.pass_bytes
+    longest = needs.longest_context(memory.room, core.context_length)
     if longest < 2:
-        needed = memory.limit - memory.capacity + weights + admission.footprint(2)
+        needed = memory.limit - memory.room + needs.total(2)
         reason = f"is {memory.limit / 1e9:.3g} GB, and {core.source.name} needs more than {needed / 1e9:.3g}. Raise it."
         raise OptionError("memory_limit", reason)
     if longest < core.context_length:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from .._chat.prompt import EncodedPrompt, PromptInput
@@ -28,8 +29,9 @@ class Conversation:
     def __init__(self, core: EngineCore, **changes: Any) -> None:
         self.core = core
         self.options = core.defaults.updated(changes)
-        cache = LastSequence(core.sequences(self.options))
-        self.scheduler = Scheduler(core.decoder(self.options), cache)
+        new_cache = partial(LastSequence, core.sequences(self.options))
+        memory = MemoryBudget(resident_limit())
+        self.scheduler = Scheduler(core, core.decoder(self.options), new_cache, Limits(), memory, core.resolved.memory)
 
     def stream(
         self, prompt: PromptInput, progress: Progress = lambda done, total: None, goes_on: bool = False

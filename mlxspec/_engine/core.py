@@ -30,7 +30,10 @@ from .._drafters.registry import LOOKUPS
 from .._errors import OptionError, log
 from .._model.cache import KVQuantization
 from .._model.model import Model
+from .._model.parts import recast
 from .._options import Options
+from . import overflow
+from .resolved import Resolved
 from .stream import ReplyStream
 
 FORBIDDING = -1e4  # This bias keeps a token from being sampled, and fits in 16 bits.
@@ -38,6 +41,7 @@ FORBIDDING = -1e4  # This bias keeps a token from being sampled, and fits in 16 
 
 @dataclass(eq=False)
 class EngineCore:
+    resolved: Resolved
     target: Model
     source: LanguageModel
     methods: list[DrafterSpec]  # The best comes first.
@@ -57,6 +61,16 @@ class EngineCore:
     def weight_bytes(self) -> int:
         """The weights of the target and of its drafters."""
         return self.target.weight_bytes + sum(method.size for method in self.methods)
+
+    def take_back_cast(self) -> None:
+        """Give the target its published float type again, if float16 was our choice. Its heads follow it."""
+        if self.resolved.is_cast_by_us and self.target.dtype == mx.float16:
+            overflow.take_back_cast(self.source.network, self.resolved)
+            self.target.follow_weights(self.source.network)
+            for method in self.methods:
+                if method.network is not None and method.name != "draft-model":
+                    recast(method.network, self.target.dtype)
+                    mx.eval(method.network)
 
     def variant(self, methods: list[DrafterSpec], **changes: Any) -> "EngineCore":
         """Return a core for trials on the same target. It starts with nothing learned, and stores nothing."""

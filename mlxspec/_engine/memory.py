@@ -10,12 +10,12 @@ from .._decode.sequence import Sequence
 from .prompt_cache.base import PromptCache
 
 PROCESS_BYTES = 300 * 10**6  # Python and its libraries take about this much.
-# A pass's own arrays get this share of the limit, within these bounds.
-WORKING_SHARE = 0.12
-WORKING_BYTES = (100 * 10**6, 4 * 10**9)
 TOKENIZER_BYTES = 1000  # A tokenizer and its grammar tables take about this much for each token.
 LEAST_CHUNK = 256  # A prefill chunk shrinks to this many rows before bits, a drafter or context are given up.
 LONGEST_CONTEXT = 2**24
+# MLX may keep this much in freed buffers. They are in no sum, since it gives them back near the GPU's limit.
+FREED_SHARE = 0.06
+MOST_FREED_BYTES = 2 * 10**9
 SYSTEM_SHARE = 0.1  # Where no GPU sets the bound, this share of the memory is left to the system.
 HEAD_COPIES = 3  # A head that is drafting holds its cache this many times.
 TRIAL_TOKENS = 9
@@ -57,10 +57,20 @@ class MemoryBudget:
 
     def __init__(self, limit: float = math.inf) -> None:
         self.limit = limit
-        self.working_bytes = int(min(max(WORKING_SHARE * limit, WORKING_BYTES[0]), WORKING_BYTES[1]))
-        self.capacity = limit - PROCESS_BYTES - self.working_bytes
+        self.capacity = limit - PROCESS_BYTES  # This much may be claimed or cached.
+        self.pass_bytes = 0  # This much is set aside for passes. Only one runs at a time, whatever its model.
+        self.freed_buffer_bytes = int(min(FREED_SHARE * limit, MOST_FREED_BYTES))
         self.claims: dict[Hashable, int] = {}
         self.caches: list[PromptCache] = []
+
+    @property
+    def room(self) -> float:
+        """What a model that is alone may take in all. `plan` has the same figure."""
+        return self.capacity + self.pass_bytes
+
+    def set_aside(self, pass_bytes: int) -> None:
+        self.capacity -= max(0, pass_bytes - self.pass_bytes)
+        self.pass_bytes = max(pass_bytes, self.pass_bytes)
 
     @property
     def free(self) -> float:
@@ -73,6 +83,10 @@ class MemoryBudget:
     def room_for(self, cache: PromptCache) -> float:
         """How much one cache may hold, if the others keep what they have."""
         return self.free - sum(other.nbytes for other in self.caches if other is not cache)
+
+    def room_beside(self, *owners: Hashable) -> float:
+        """How much these owners and a pass may take, if all other claims and the caches stay as they are."""
+        return self.pass_bytes + self.free - self.cached + sum(self.claims.get(owner, 0) for owner in owners)
 
     def make_room(self, last: PromptCache | None = None) -> bool:
         """Shrink the caches to what the claims leave. Returns False while some are still being written out."""

@@ -22,6 +22,7 @@ from .._drafters.registry import LOOKUPS
 from .._errors import MlxspecError, OptionError, brief, is_gpu_timeout, log
 from .._model.model import FINAL, Model
 from .._model.parts import recast
+from . import overflow
 from .core import EngineCore
 from .distributed import sharded
 from .resolved import Resolved
@@ -29,11 +30,15 @@ from .resolved import Resolved
 
 def open_core(resolved: Resolved) -> EngineCore:
     config = resolved.config
+    if resolved.is_cast_by_us and overflow.is_remembered(resolved.folder, config):  # A server opens a model again.
+        resolved = replace(resolved, dtype=None)
     source = open_target(resolved)
     drafters = _opened_drafters(resolved, source)
     first = list(islice(drafters, 1))
     if resolved.dtype:
         recast(source.network, getattr(mx, resolved.dtype))
+    if resolved.is_cast_by_us and overflow.shows_at_once(source.network):
+        overflow.take_back_cast(source.network, resolved)
     target = _made_ready(source, config)
     methods = _methods(chain(first, drafters), target, config) if _can_draft(target, config) else []
     _require_settings_apply(methods, config)
@@ -44,7 +49,8 @@ def open_core(resolved: Resolved) -> EngineCore:
             f"This model was made for a context of {target.context_length} tokens, and may write badly past it."
         )
     context_length = config.max_context or target.context_length
-    core = EngineCore(target, source, methods, config.options, context_length, vocabulary.known_ids(source.tokenizer))
+    known_ids = vocabulary.known_ids(source.tokenizer)
+    core = EngineCore(resolved, target, source, methods, config.options, context_length, known_ids)
     core.require_possible(config.options)
     return core
 

@@ -22,6 +22,10 @@ class Resolved:
     ranks: mx.distributed.Group | None = None  # The target is split between these processes.
 
     @property
+    def is_cast_by_us(self) -> bool:
+        return self.dtype is not None and self.config.dtype is None
+
+    @property
     def folder(self) -> Path:
         assert isinstance(self.target, Path)
         return self.target

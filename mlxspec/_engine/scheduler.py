@@ -8,10 +8,12 @@ import mlx.core as mx
 
 from .._decode.loop import Decoder
 from .._decode.request import Request, Status
+from .._decode.round import NotFiniteError
 from .._decode.sequence import Sequence
 from .._errors import GpuTimeoutError, MlxspecError, brief, is_gpu_timeout, log
 from .admission import Admission, Limits
-from .memory import MemoryBudget
+from .core import EngineCore
+from .memory import MemoryBudget, MemoryNeeds
 from .prompt_cache.base import PromptCache
 
 # In a responsive scheduler, a prefill chunk should take this many seconds while replies wait for it,
@@ -25,17 +27,23 @@ OLDEST_EVERY = 3  # One prefill chunk in this many goes to the oldest prompt, an
 class Scheduler:
     def __init__(
         self,
+        core: EngineCore,
         decoder: Decoder,
-        cache: PromptCache,
-        limits: Limits | None = None,
-        memory: MemoryBudget | None = None,
+        new_cache: Callable[[], PromptCache],
+        limits: Limits,
+        memory: MemoryBudget,
+        needs: MemoryNeeds | None,
         footprint: Callable[[int], int] = lambda tokens: 0,
     ) -> None:
-        """`footprint` gives the bytes that a sequence of some length takes from `memory`."""
+        """`needs` sizes the prefill chunks. `footprint` gives the bytes that a sequence claims from `memory`."""
+        self.core = core
         self.decoder = decoder
-        self.cache = cache
-        self.limits = limits or Limits()
-        self.memory = memory or MemoryBudget()
+        self.cache = new_cache()
+        self.limits = limits
+        self.memory = memory
+        self.needs = needs
+        self._new_cache = new_cache
+        self._dtype = core.target.dtype  # All of its sequences were computed in this type.
         self.admission = Admission(self.limits, self.memory, footprint)
         self.waiting: list[Request] = []
         self.running: list[Request] = []
@@ -58,6 +66,8 @@ class Scheduler:
 
     def step(self) -> None:
         """Admit requests, prefill one chunk of one prompt, and run one round for all that are decoding."""
+        if self._is_outdated:
+            self._start_over()
         if self.cache.busy:
             self._uncached.clear()
         if self.cache.busy or not self.busy:
@@ -156,11 +166,14 @@ class Scheduler:
         return min(max(size // 2, 1), RETRY_CHUNK) if request.is_retried else size
 
     def _usual_chunk_size(self, request: Request) -> int:
+        most = request.options.prefill_step_size
+        if self.needs:
+            most = self.needs.chunk(self.memory.room_beside(self.core, request), len(request.context), most)
         if not self.limits.responsive:
-            return request.options.prefill_step_size
+            return most
         seconds = CHUNK_SECONDS if self._decoding() else LONE_CHUNK_SECONDS
         least = max(MIN_CHUNK, request.sequence.target.min_prefill_rows)
-        return min(max(least, int(seconds * self._prefill_speed)), request.options.prefill_step_size)
+        return min(max(least, int(seconds * self._prefill_speed)), most)
 
     def _renew_claims(self) -> None:
         """When a growing reply finds no memory, the request that arrived last goes back to wait."""
@@ -179,6 +192,11 @@ class Scheduler:
     def _finish_if_done(self, request: Request) -> None:
         if request.status is Status.FINISHED:
             return
+        if isinstance(request.failure, NotFiniteError):
+            with self._failing([request]):
+                self.core.take_back_cast()
+            if self._is_outdated or request.error:
+                return
         if request.failure:
             self._finish(request, "failed", request.failure)
         elif request.constraint and (problem := request.constraint.problem):
@@ -214,9 +232,27 @@ class Scheduler:
             "macOS stopped the GPU's work, as it does when one job keeps the display waiting. Trying once more in "
             "smaller chunks. If this happens often, use a smaller --prefill-step-size."
         )
+        request.is_retried = True
+        self._requeue(request)
+
+    @property
+    def _is_outdated(self) -> bool:
+        return self._dtype != self.core.target.dtype
+
+    def _start_over(self) -> None:
+        """The target has been reloaded after an overflow. Requests keep their tokens, and nothing else is kept."""
+        self.settle()
+        for request in reversed(self.running.copy()):
+            request.failure = None
+            self._requeue(request)
+        self.close()
+        self.cache = self._new_cache()
+        self._uncached.clear()
+        self._dtype = self.core.target.dtype
+
+    def _requeue(self, request: Request) -> None:
         self._release(request)
         request.preempt()
-        request.is_retried = True
         self.cache.put(request, None)
         self.waiting.insert(0, request)
 

@@ -74,6 +74,13 @@ class Model(WiredNetwork):
             verdicts.write(path, verdict)
         return verdict
 
+    def follow_weights(self, loaded: nn.Module) -> None:
+        """Take the arrays of the network that this was made from, after they were given another 16-bit type."""
+        for network in (self.network, self._tree_network, self._shared_network):
+            network.update(loaded.parameters())
+        self._weights_digest = fingerprint.all_weights(self.network)
+        self.dtype = self._dry_run(self.make_cache()).dtype
+
     @property
     def grows_trees(self) -> bool:
         """Whether a tree can also be run a level at a time, as a draft model needs. Recurrent layers need it whole."""

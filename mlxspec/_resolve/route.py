@@ -16,6 +16,7 @@ from .._checkpoint import language_model
 from .._config import LoadConfig
 from .._drafters.loading import LocalDrafter
 from .._drafters.registry import format_of
+from .._engine import overflow
 from .._engine.opening import passing_over
 from .._engine.resolved import Resolved
 from .._errors import MlxspecError, OptionError, log
@@ -65,7 +66,7 @@ def resolve(config: LoadConfig, ask: Ask | None = None, ranks: mx.distributed.Gr
         config = config.without_drafter()
     target, fit = (_target_to_shard(config), None) if ranks else _target(machine, config)
     # The ranks may be different Macs, and must agree on the type.
-    is_cast = not ranks and machine.prefers_float16(target.config)
+    is_cast = not ranks and machine.prefers_float16(target.config) and not overflow.is_remembered(target.folder, config)
     dtype = config.dtype or ("float16" if is_cast else None)
 
     is_folder = os.path.exists(os.path.expanduser(config.model))

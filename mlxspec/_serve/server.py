@@ -106,7 +106,7 @@ def follow(model: ServedModel, limits: ServerLimits) -> None:
 
 def _start_worker(models: list[ServedModel], limits: ServerLimits) -> Worker:
     worker = Worker(models, limits)
-    mx.set_cache_limit(worker.memory.working_bytes // 2)  # Freed buffers count against the limit too.
+    mx.set_cache_limit(worker.memory.freed_buffer_bytes)
     return worker
 
 

@@ -47,19 +47,23 @@ def test_prompts_that_do_not_fit_yet_wait_and_cached_ones_give_way(core):
 
 
 def test_a_prompt_that_can_never_fit_is_refused_with_the_context_that_would(core):
-    batch = Batch(core, room=lambda footprint: footprint(1000))
+    batch = Batch(core)
+    batch.memory.capacity = core.resolved.memory.total(1000) - batch.memory.pass_bytes
     fit_context(core, batch.scheduler, limit_was_given=True)
     with pytest.raises(ContextLengthError, match="1000") as refused:
         core.encode(text(0, 1000), core.defaults)
     assert refused.value.limit == 1000 and "--memory-limit" in core.context_note
     assert len(batch.ask(text(0, 995), None).reply.tokens) == 5
 
+    batch.memory.capacity = core.weight_bytes - batch.memory.pass_bytes
     with pytest.raises(MlxspecError, match="memory_limit"):
-        fit_context(core, Batch(core, room=1000).scheduler, limit_was_given=True)
+        fit_context(core, batch.scheduler, limit_was_given=True)
 
 
 def test_the_default_limit_never_refuses_an_ordinary_prompt(core, notices):
-    fit_context(core, Batch(core, room=1000).scheduler, limit_was_given=False)
+    batch = Batch(core)
+    batch.memory.capacity = core.weight_bytes - batch.memory.pass_bytes
+    fit_context(core, batch.scheduler, limit_was_given=False)
     assert core.context_length == 8192 and "little memory" in notices.text
 
 

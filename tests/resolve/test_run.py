@@ -9,13 +9,14 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import mlx.core as mx
 import mlx_lm
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT
+from support import ROOT, macs
 from support.hub_stand_in import contents, serving
 from support.oracles import MARGIN, PROMPT, assert_follows, plain
 
@@ -23,7 +24,6 @@ import mlxspec
 from mlxspec import _machine
 from mlxspec._config import LoadConfig
 from mlxspec._resolve import catalogue
-from mlxspec._resolve.fit import chips
 from mlxspec._resolve.route import resolve, size_in_words
 
 ORIGINAL = "Qwen/Qwen3.6-27B"
@@ -209,14 +209,8 @@ def test_check_and_train_take_short_names(hub, cli, checkpoint, tmp_path, monkey
 
 
 @pytest.fixture
-def on_a_mac(monkeypatch):
-    """Plans for a Mac. `usable` is the GPU's limit, in bytes."""
-
-    def pretend(chip, usable=20e9):
-        machine = chips.Machine(chip, 32 * 2**30, usable, chips.CHIPS[chip])
-        monkeypatch.setattr(chips, "machine", lambda *_: machine)
-
-    return pretend
+def on_a_mac(monkeypatch, tmp_path):
+    return partial(macs.pretend, monkeypatch, tmp_path)
 
 
 def test_an_m2_gets_float16_except_where_it_may_overflow(hub, checkpoint, on_a_mac):

@@ -9,7 +9,7 @@ from functools import cache
 import mlx.core as mx
 import mlx_lm
 import pytest
-from support import tiny
+from support import macs, tiny
 from support.hub_stand_in import hide_models
 from support.oracles import linux_only, peak_gb
 
@@ -45,7 +45,8 @@ def first_of(report, method):
     return next(drafter for drafter in report["drafters"] if drafter["method"] == method)
 
 
-def test_the_27b_has_the_published_conversions_sizes(cli):
+def test_the_27b_has_the_published_conversions_sizes(cli, monkeypatch):
+    monkeypatch.setattr(chips, "SAFE_IN_FLOAT16", macs.SAFE_IN_FLOAT16)
     report = cli("plan", "--model", "Qwen/Qwen3.6-27B", *MAC, "--json").json()
     published = {4: 16.08, 6: 22.80, 8: 29.53}  # These are mlx-community's, with the vision tower.
     for bits, size in published.items():

@@ -36,9 +36,8 @@ class WorkKind(IntEnum):
 
 class _Rank(Scheduler):
     def __init__(self, core: EngineCore, *arguments: Any) -> None:
-        super().__init__(*arguments)
+        super().__init__(core, *arguments)
         assert core.source.ranks is not None
-        self.core = core
         self.group = core.source.ranks
         self.watchdog = Watchdog()
 

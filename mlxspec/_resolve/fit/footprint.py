@@ -76,10 +76,14 @@ def _leaves(caches: Any) -> list[Any]:
 
 
 def with_float_layers(config: Config, folder: Path | None) -> Config:
-    """Adds an entry for each layer that a conversion left unquantized, which only its weights show."""
-    if not (folder and isinstance(config.get("quantization"), dict) and files.is_complete(folder)):
+    """Adds what only the weights show: that they are float32, and each layer that a conversion left unquantized."""
+    if not (folder and files.is_complete(folder)):
         return config
-    names = {name for shard in files.weight_files(folder) for name in files.header(shard).tensors}
+    names = {name: x.dtype for shard in files.weight_files(folder) for name, x in files.header(shard).tensors.items()}
+    if {"F16", "BF16"}.isdisjoint(names.values()):
+        config = config | {"dtype": "float32"}
+    if not isinstance(config.get("quantization"), dict):
+        return config
     layers = {name.removesuffix(".weight") for name in names if name.endswith(".weight")}
     floats = {layer: False for layer in layers if f"{layer}.scales" not in names}
     return config | {"quantization": floats | config["quantization"]}
