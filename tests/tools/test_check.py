@@ -123,6 +123,18 @@ def test_a_head_trained_one_position_off_is_named(checked, cli, speaker, ticking
     assert list(failed) == ["wrong base model"]
 
 
+def test_a_head_from_a_short_training_is_called_that(checked, cli, speaker, ticking, tmp_path, monkeypatch):
+    """This language is learned at once, so the head is then made to forget it."""
+    monkeypatch.setattr("mlxspec._tools.train.train.fit", lambda *_: 0)
+    assert cli(*speaker, "--minutes", 0.5).status == 0
+    path = str(tmp_path / "head/model.safetensors")
+    tensors, metadata = mx.load(path, return_metadata=True)
+    mx.eval(tensors)
+    mx.save_safetensors(path, {name: x * ("fc." not in name) for name, x in tensors.items()}, metadata)
+    failed, _ = checked("--model", speaker[2], "-md", tmp_path / "head", *PROMPTS, tokens=12)
+    assert list(failed) == ["acceptance", "short training"] and "more --minutes" in failed["short training"]
+
+
 def with_a_loud_last_layer(tensors):
     """As trained, the last layer hardly changes its input. Now it fills a channel that the final norm drops."""
     name = "model.language_model.layers.1.mlp.down_proj.weight"

@@ -22,7 +22,7 @@ class Finding:
 def same_output(name: str, core: EngineCore, runs: list[tuple[list[int], list[int], list[int]]]) -> Finding:
     """Each run is a prompt, plain decoding's greedy reply, and the reply with drafting."""
     ties = []
-    doubts = []
+    doubts: list[str] = []
     for number, (prompt, plain, drafted) in enumerate(runs, 1):
         if plain == drafted:
             continue

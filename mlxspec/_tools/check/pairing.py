@@ -2,14 +2,17 @@
 
 import statistics
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import mlx.core as mx
 
 from ... import _machine
+from ..._checkpoint import files
 from ..._config import LoadConfig
 from ..._decode.draft import DrafterSpec
-from ..._drafters.loading import LARGEST_SHARE
+from ..._drafters.loading import LARGEST_SHARE, LocalDrafter
 from ..._engine.conversation import generate
 from ..._engine.core import EngineCore
 from ..._engine.opening import open_core, with_drafter
@@ -25,6 +28,7 @@ CATEGORIES = ("chat", "code", "math", "json")
 DEPTH = 3
 LOW = 0.5  # Below this acceptance of first draft tokens, faults are looked for.
 VERY_LOW = 0.25  # Below this, a drafter fails.
+SHORT_MINUTES = 30  # A head that `train` made in less time has seen too little to be judged by its own test.
 RESTORED = 0.3  # Undoing a fault must add this much.
 REFUSALS: dict[type, str] = {
     TokenizerMismatchError: "tokenizers",
@@ -60,7 +64,7 @@ def check(config: LoadConfig, given: list[str]) -> Iterator[Finding]:
     yield target.same_as_mlx_lm(core, [(prompt, drafted) for prompt, _, drafted in measured.runs])
     if mx.default_device() == mx.gpu:
         yield row_costs.of_model(core.target, tokens[0])
-    yield from _acceptance(core, method, measured, drafter.name if drafter else "")
+    yield from _acceptance(core, method, measured, drafter)
 
 
 @dataclass
@@ -87,7 +91,9 @@ def _measure(core: EngineCore, prompts: list[list[int]], nodes: int) -> _Measure
     return measured
 
 
-def _acceptance(core: EngineCore, method: DrafterSpec, measured: _Measured, name: str) -> Iterator[Finding]:
+def _acceptance(
+    core: EngineCore, method: DrafterSpec, measured: _Measured, drafter: LocalDrafter | None
+) -> Iterator[Finding]:
     if method.is_lookup or not measured.drafted:
         detail = f"{measured.accepted} of {measured.drafted} first draft tokens were accepted."
         yield Finding("acceptance", "ok" if method.is_lookup else "warning", detail)
@@ -100,7 +106,7 @@ def _acceptance(core: EngineCore, method: DrafterSpec, measured: _Measured, name
         fault = fault or _fault(core, method, [prompt for prompt, _, _ in measured.runs[:2]])
     if acceptance < (LOW if fault else VERY_LOW):
         yield Finding("acceptance", "FAILED", f"{detail}, which is too few for a healthy drafter.")
-        yield fault or _wrong_base(method, name)
+        yield fault or _short_training(drafter) or _wrong_base(method, drafter.name if drafter else "")
         return
     yield Finding("acceptance", "ok", f"{detail}.")
     if aligned:
@@ -156,6 +162,23 @@ def _fault(core: EngineCore, method: DrafterSpec, prompts: list[list[int]]) -> F
     after, best = max(trials, key=lambda pair: pair[0])
     detail = f"Acceptance goes from {before:.0%} to {after:.0%} on {best.change}. {best.remedy}"
     return Finding(best.cause, "FAILED", detail) if after > before + RESTORED else None
+
+
+def _short_training(drafter: LocalDrafter | None) -> Finding | None:
+    """Goes by the record that `train` leaves in a head's config. Loading has compared the head with its target."""
+    if drafter is None or not isinstance(drafter.source, Path):
+        return None
+    with suppress(MlxspecError, LookupError, TypeError, AttributeError):
+        record = files.read_config(drafter.source, drafter.name)["training"]
+        minutes = sum(record["minutes"].values())
+        reached = record["held_out_acceptance"][0]
+        if minutes < SHORT_MINUTES or reached < LOW:
+            detail = (
+                f"It was trained for {minutes:.3g} minutes, and reached {reached:.0%} on its own prompts. Train "
+                f"it for longer: give `mlxspec train` --draft-model {drafter.name}, more --minutes and a new --output."
+            )
+            return Finding("short training", "FAILED", detail)
+    return None
 
 
 def _wrong_base(method: DrafterSpec, name: str) -> Finding:
