@@ -42,8 +42,10 @@ def chat_markers(folder: Path) -> list[int]:
         template = own_file.read_text(encoding="utf-8", errors="replace")
     else:
         template = str(settings.get("chat_template") or _processor_template(folder) or "")
-    added = _optional_json(folder / "tokenizer.json").get("added_tokens", []) if template else []
-    return [token["id"] for token in added if token["content"] in template]
+    added = settings.get("added_tokens_decoder")  # transformers 5 lists them only in the large file.
+    if added is None:
+        added = {token["id"]: token for token in _optional_json(folder / "tokenizer.json").get("added_tokens", [])}
+    return [int(number) for number, token in added.items() if token["content"] in template]
 
 
 def _eos_tokens(folder: Path, name: str, config: Config) -> list[int] | None:

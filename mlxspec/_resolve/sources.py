@@ -1,5 +1,6 @@
 """Ways to get a checkpoint onto this disk. Each is sized first, so that the user can be asked before it starts."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from .._model.config import Config
 from .._progress import Progress
 from .._quantization import UNQUANTIZED, Quantization
 from . import catalogue, drafter_files, drafters, hub, inventory, remote
+from .convert import embedding
 from .convert.add_head import add_head, fetched_tensors
 from .convert.convert import convert
 from .fit.fit import GROUP_SIZE
@@ -104,18 +106,53 @@ def model(name: str, with_code: bool = False) -> Supply:
     return on_disk(name, folder)
 
 
+def converted_config(
+    config: Config, quantization: Quantization, entry: catalogue.Entry | None, original: Path | None = None
+) -> Config:
+    """Returns what `convert` makes of a config. The original's weights decide, or the catalogue if they are absent."""
+    if entry:
+        copies = inventory.usable_copies(entry)
+        original = next((copy.folder for copy in copies if inventory.bits_of(copy.config) == UNQUANTIZED), None)
+    if original and files.is_complete(original):
+        is_blurred = embedding.blurs_markers(original, quantization)
+    else:
+        is_blurred = entry is not None and quantization.bits <= entry.get("blurred_bits", 0)
+    config = {"quantization": vars(quantization)} | config
+    return embedding.widened(config, quantization) if is_blurred else config
+
+
+def _is_spoiled(copy: inventory.Copy, entry: catalogue.Entry) -> bool:
+    """Whether it is a conversion of ours whose embedding has fewer bits than `convert` now gives it."""
+    bits = inventory.bits_of(copy.config)
+    if copy.store != inventory.CONVERTED or bits is None or bits == UNQUANTIZED:
+        return False
+    return converted_config(copy.config, Quantization(GROUP_SIZE, bits), entry) != copy.config
+
+
 def _quantized(original: Supply, entry: catalogue.Entry, bits: int) -> Supply:
     quantization = Quantization(GROUP_SIZE, bits)
     folder = inventory.converted_folder(entry["id"], bits)
+    replaces = any(copy.folder == folder and _is_spoiled(copy, entry) for copy in inventory.copies(entry))
+    if replaces:
+        log.info(
+            f"{folder} has too few bits in its embedding, which can garble replies, so it is to be made again. "
+            "To run it as it is, name that folder."
+        )
 
     def take() -> None:
         log.info(f"Quantizing {entry['id']}.")
+        destination = folder.with_name(f".{folder.name}.new") if replaces else folder
+        if replaces:
+            shutil.rmtree(destination, ignore_errors=True)  # A run that was killed may have left it.
         # The original stays in the cache, so the notices of what a conversion leaves out do not apply.
         with _bar(folder.name) as progress, silenced():
-            convert(str(original.folder), folder, quantization, None, None, False, progress)
+            convert(str(original.folder), destination, quantization, None, None, False, progress)
+        if replaces:
+            shutil.rmtree(folder)
+            destination.rename(folder)
 
     step = Step(f"Quantize {entry['id']} to {bits} bits, into {folder}", 0, take)
-    config = original.config | {"quantization": vars(quantization)}
+    config = converted_config(original.config, quantization, entry)
     return replace(original, folder=folder, config=config, steps=(*original.steps, step))
 
 
@@ -138,7 +175,8 @@ def versions(short: catalogue.ShortName, widths: list[int]) -> list[Version]:
     for copy in inventory.usable_copies(entry):
         bits = inventory.bits_of(copy.config) or UNQUANTIZED
         name = entry["id"] if copy.store == inventory.CONVERTED else copy.name
-        here.setdefault(bits, Version(bits, name, copy.folder))
+        if not _is_spoiled(copy, entry):
+            here.setdefault(bits, Version(bits, name, copy.folder))
 
     def at(bits: int) -> Version:
         if source := here.get(bits) or here.get(UNQUANTIZED):

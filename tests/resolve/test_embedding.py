@@ -1,15 +1,19 @@
 """A conversion keeps the input embedding wide where rounding would blur the markers of the chat template."""
 
+import io
 import json
+import shutil
 
 import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
 from support import tiny
+from support.hub_stand_in import serving
 from support.oracles import PROMPT, plain
 
 import mlxspec
+from mlxspec._resolve import inventory
 
 START, END, UNUSED = 254, 255, 250  # The template names the first two.
 
@@ -72,7 +76,58 @@ def test_any_other_embedding_stays_tied_and_narrow(convert, tmp_path, closeness,
     assert "markers" not in notes
 
 
+def test_markers_are_found_as_transformers_4_saves_them(convert, tmp_path):
+    source = with_close_rows("llama_tied", tmp_path / "source")
+    settings = json.loads((source / "tokenizer_config.json").read_text())
+    (source / "chat_template.jinja").write_text(settings.pop("chat_template"))
+    added = json.loads((source / "tokenizer.json").read_text())["added_tokens"]
+    settings["added_tokens_decoder"] = {token.pop("id"): token for token in added}
+    (source / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert "keeps 8 bits" in convert(source)[1]
+
+
 def test_a_family_that_always_ties_the_two_is_told_the_remedy(convert, tmp_path):
     folder, notes = convert(with_close_rows("gpt2", tmp_path / "source"))
     assert "--q-bits 8" in notes
     mlx_lm.load(str(folder))
+
+
+def tensor_bytes(folder):
+    return sum(x.nbytes for path in folder.glob("*.safetensors") for x in mx.load(str(path)).values())
+
+
+def planned_bytes(cli, model):
+    rows = cli("plan", "--model", model, "--chip", "M4", "--memory", 16, "--json").json()["quantizations"]
+    return round(1e9 * next(row["weights_gb"] for row in rows if row["bits"] == 4))
+
+
+def test_the_plan_has_the_size_of_the_conversion(convert, cli, tmp_path):
+    source = with_close_rows("llama_tied", tmp_path / "source", dtype="bfloat16")
+    folder, _ = convert(source)
+    assert planned_bytes(cli, source) == planned_bytes(cli, folder) == tensor_bytes(folder)
+
+
+@pytest.mark.parametrize("original", ["in the cache", "on the Hub"])
+def test_run_replaces_a_conversion_that_it_once_spoiled(cli, monkeypatch, tmp_path, original):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"n\n")))
+    repo = "HuggingFaceTB/SmolLM3-3B"
+    with serving(monkeypatch, tmp_path) as hub:
+        source = hub.repos[repo] = with_close_rows("llama_tied", tmp_path / "source", dtype="bfloat16")
+        folder = inventory.converted_folder(repo, 4)
+        mlx_lm.convert(str(source), str(folder), quantize=True)
+        spoiled = tensor_bytes(folder)
+        if original == "in the cache":
+            mlx_lm.load(repo)
+        else:
+            refused = cli("run", "smollm3-3b", "Hello", "--backend", "stock")
+            assert refused.status == 1 and "name that folder" in refused.err and tensor_bytes(folder) == spoiled
+        planned = planned_bytes(cli, "smollm3-3b")
+
+        arguments = ["run", "smollm3-3b", "Hello", "-m", 2, "--backend", "stock", "--yes"]
+        first = cli(*arguments)
+        assert first.status == 0 and "made again" in first.err
+        assert list(folder.parent.iterdir()) == [folder] and tensor_bytes(folder) == planned > spoiled
+        assert "Quantiz" not in cli(*arguments).err
+        shutil.rmtree(tmp_path / "hub-cache")
+        again = cli(*arguments)
+        assert again.status == 0 and "Quantiz" not in again.err

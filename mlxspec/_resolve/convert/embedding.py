@@ -21,7 +21,7 @@ from ..._quantization import Quantization
 
 WIDE_BITS = 8
 # A row's rounding error may be this many times its distance from another marker's. SmolLM3 is at 4.1 with 4 bits, and
-# garbles its reasoning. It is sound with 6 bits, at 1.2, and so are the SmolLM2 models with 4 bits, at 1 or less.
+# garbles its reasoning. It is sound with 6 bits, at 1.25, and so are the SmolLM2 models with 4, at up to 1.03.
 MAX_BLUR = 1.5
 FLOATS = {"BF16": mx.bfloat16, "F16": mx.float16, "F32": mx.float32}
 
@@ -68,14 +68,19 @@ def _untied(config: Config) -> Config:
     return untied
 
 
+def _unloaded(config: Config) -> nn.Module:
+    """The weights stay lazy, so this takes no memory."""
+    network_class, args_class = stock_classes(config)
+    return network_class(args_class.from_dict(config))
+
+
 def with_own_output(network: nn.Module, config: Config) -> tuple[nn.Module, Config] | None:
     """Returns the same model with an output matrix of its own, or None if mlx-lm's code for it always ties the two."""
     if parts.output_layer(network) is not parts.embedding(network):
         return network, config
     if config.get("model_file"):
         return None
-    network_class, args_class = stock_classes(config)
-    twin = network_class(args_class.from_dict(_untied(config)))
+    twin = _unloaded(_untied(config))
     tensors = parameters(network)
     added = parameters(twin).keys() - tensors.keys()
     if len(added) != 1:
@@ -88,3 +93,12 @@ def path_in(network: nn.Module) -> str:
     """Returns the name under which a config's `quantization` has an entry for the embedding."""
     embedding = parts.embedding(network)
     return next(path for path, module in network.named_modules() if module is embedding)
+
+
+def widened(config: Config, quantization: Quantization) -> Config:
+    """Returns the config that a conversion gets if `blurs_markers`. One that has been widened stays as it is."""
+    if (untied := with_own_output(_unloaded(config), config)) is None:
+        return config
+    network, config = untied
+    widths = config.get("quantization") or vars(quantization)
+    return config | {"quantization": widths | {path_in(network): vars(wide(quantization))}}

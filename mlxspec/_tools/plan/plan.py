@@ -32,10 +32,6 @@ def _config(name: str) -> tuple[Config, Path | None]:
     return files.read_config(folder, name), folder
 
 
-def _quantization(bits: int) -> Quantization | None:
-    return None if bits == UNQUANTIZED else Quantization(GROUP_SIZE, bits)
-
-
 @dataclass(frozen=True)
 class DrafterChoice:
     fit: Fit
@@ -92,7 +88,16 @@ def plan(typed: str, machine: Machine, context: int | None, options: Options) ->
         versions = [Version(bits, name, folder) for bits in ([stored.bits] if stored else preferred_widths(machine))]
     other_widths = () if stored or (short and short.bits) else widths(machine)
     shown = sorted({*other_widths, *(version.bits for version in versions)}, reverse=True)
-    fits = {bits: Fit(model, stored or _quantization(bits), context, options) for bits in shown}
+
+    def fit_at(bits: int) -> Fit:
+        if stored or bits == UNQUANTIZED:
+            return Fit(model, stored, context, options)
+        quantization = Quantization(GROUP_SIZE, bits)
+        converted = sources.converted_config(config, quantization, short.entry if short else None, folder)
+        is_uniform = converted["quantization"] == vars(quantization)
+        return Fit(model if is_uniform else Footprint(converted, name, machine), quantization, context, options)
+
+    fits = {bits: fit_at(bits) for bits in shown}
     # A lesser drafter is preferred to fewer bits, which would change the text.
     fitting = next((version for version in versions if fits[version.bits].fits(LOOKUP)), None)
     version = fitting or versions[0]
