@@ -356,7 +356,7 @@ import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIGINT ignored.
 import sys, time
 from mlxspec._cli import app
-from mlxspec._heads import mtp_files
+from mlxspec._drafters.mtp import files as mtp_files
 mtp_files.save = lambda path, *_: (path.write_bytes(b"half"), print("writing", flush=True), time.sleep(60))
 app.main()
 """
