@@ -1,6 +1,7 @@
 """Ways to reshape a conversation for a template. Each takes and returns messages whose content is text."""
 
 import json
+from itertools import groupby
 from typing import Any
 
 from .tools import Json
@@ -101,14 +102,12 @@ def text_as_reasoning(message: Json) -> Json:
 def results_from_user(messages: list[Json]) -> list[Json]:
     """For templates that have no role for a tool."""
     result: list[Json] = []
-    after_result = False
-    for message in messages:
-        if message["role"] == "tool":
-            before = result.pop()["content"] + "\n" if after_result else ""
-            result.append({"role": "user", "content": f"{before}<tool_response>{message['content']}</tool_response>"})
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            responses = (f"<tool_response>{message['content']}</tool_response>" for message in group)
+            result.append({"role": "user", "content": "\n".join(responses)})
         else:
-            result.append(message)
-        after_result = message["role"] == "tool"
+            result += group
     return result
 
 

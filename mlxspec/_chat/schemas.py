@@ -1,13 +1,19 @@
 """What parsers, grammars and templates need to know about a JSON schema. Any schema is accepted, however odd."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
 from .tools import Json
 
 MAX_DEPTH = 40
-MAX_INLINED = 200  # Each reference may hold more of them, so their number in one schema needs a limit.
+MAX_BRANCHES = 200
+# Each reference may hold more of them, so what they add to a schema is limited: to this many times its size, and a few
+# more characters.
+INLINED_SHARE = 8
+INLINED_MARGIN = 4000
+INDIRECT = ("$ref", "anyOf", "oneOf", "allOf")
 TYPE_NAMES = {
     type(None): "null",
     bool: "boolean",
@@ -64,22 +70,25 @@ def _list(schema: Json, key: str) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def alternatives(schema: Any, root: Json) -> list[Json]:
+def alternatives(schema: Any, root: Json) -> Iterator[Json]:
     """The branches of a union, each with at most one type. A schema that is no union is its own only branch."""
-    branches = []
-    pending = [schema]
-    for _ in range(MAX_INLINED):
+    pending: list[tuple[Json, Any]] = [({}, schema)]  # Each part comes with what its union says of every branch.
+    seen = set()
+    for _ in range(MAX_BRANCHES):
         if not pending:
             break
-        node = resolve(pending.pop(0), root)
-        if union := _list(node, "anyOf") + _list(node, "oneOf"):
+        shared, part = pending.pop(0)
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        node = _merged(shared, resolve(part, root))
+        if union := _list(node, "anyOf")[:MAX_BRANCHES] + _list(node, "oneOf")[:MAX_BRANCHES]:
             shared = without(node, "anyOf", "oneOf")
-            pending[:0] = [_merged(shared, resolve(branch, root)) for branch in union[:MAX_INLINED]]
+            pending[:0] = [(shared, branch) for branch in union]
         elif isinstance(node.get("type"), list):
-            branches += [node | {"type": name} for name in node["type"]]
+            yield from (node | {"type": name} for name in node["type"][: len(TYPE_NAMES)])
         else:
-            branches.append(node)
-    return branches
+            yield node
 
 
 def constants(schema: Json) -> list[Any]:
@@ -127,13 +136,19 @@ def other_values(schema: Any, root: Json) -> Json:
 
 def simplified(root: Json) -> Json:
     """For templates that read only `type`: references are inlined, and a union with null becomes `nullable`."""
-    inlined = 0
+    room = INLINED_SHARE * len(json.dumps(root)) + INLINED_MARGIN
 
     def visit(schema: Any, inside: tuple[Any, ...]) -> Json:
-        nonlocal inlined
-        branches = alternatives(schema, root)
+        nonlocal room
+        branches = []
+        is_indirect = isinstance(schema, dict) and not schema.keys().isdisjoint(INDIRECT)
+        for branch in [{"type": "object"}] if is_indirect and room <= 0 else alternatives(schema, root):
+            branches.append(without(branch, "$defs", "definitions"))
+            room -= len(json.dumps(branches[-1])) if is_indirect else 0
+            if is_indirect and room <= 0:
+                break
         kept = [branch for branch in branches if branch.get("type") != "null"] or [{"type": "null"}]
-        node = without(kept[0], "$defs", "definitions")
+        node = dict(kept[0])
         if "type" not in node and (names := types(node, root) - {"null"}):
             node["type"] = min(names)
         if len(kept) < len(branches):
@@ -141,8 +156,7 @@ def simplified(root: Json) -> Json:
         if len(kept) > 1:  # The first branch gives the type, and the description names the others.
             others = ", ".join(json.dumps(without(branch, "description")) for branch in kept[1:])
             node["description"] = f"{node.get('description', '')} May also be: {others}".strip()
-        inlined += isinstance(schema, dict) and not schema.keys().isdisjoint({"$ref", "anyOf", "oneOf", "allOf"})
-        if schema in inside or inlined > MAX_INLINED or len(inside) > MAX_DEPTH:
+        if schema in inside or len(inside) > MAX_DEPTH:
             return without(node, "properties", "items", "required")
         if isinstance(node.get("properties"), dict):
             node["properties"] = {key: visit(value, (*inside, schema)) for key, value in node["properties"].items()}

@@ -4,14 +4,15 @@ import base64
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from .._chat.events import CallDelta, CallDropped, CallEnd, CallStart, End, Event, Reasoning, Text
 from .chat_request import ChatRequest, ContextRefusal, Json, Refusal
-from .history import History, earlier_call
-from .protocol import Body, Format, Part, ThinkingSetting, Writer
+from .fields import refuse_if_set, set_option
+from .history import History
+from .protocol import Body, Format, Items, Name, Part, ThinkingSetting, Writer
 from .tool_table import Origin, function_tool
 
 ERRORS = {
@@ -32,7 +33,7 @@ PINGS_BEFORE_FORCED_CALL = 6
 
 class AnthropicTool(Part):
     type: str | None = None
-    name: str = ""
+    name: Name = ""
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
@@ -50,19 +51,19 @@ class AnthropicTool(Part):
 
 class AnthropicMessage(Part):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Json] = ""
+    content: str | Items[Json] = ""
 
     def add_to(self, history: History) -> None:
         parts: list[Json | str] = []
         calls = []
-        reasoning = ""
+        reasoning = []
         blocks: list[Json] = [{"type": "text", "text": self.content}] if isinstance(self.content, str) else self.content
         for block in blocks:
             match block:
                 case {"type": "thinking" | "redacted_thinking"}:
-                    reasoning += _reasoning_of(block)
+                    reasoning.append(_reasoning_of(block))
                 case {"type": "tool_use"}:
-                    calls.append(earlier_call(_text(block, "id"), _text(block, "name"), block.get("input")))
+                    calls.append(history.call(_text(block, "id"), _text(block, "name"), block.get("input")))
                 case {"type": "tool_result"}:
                     prefix = "Error: " if block.get("is_error") else ""
                     history.add_result(_text(block, "tool_use_id"), prefix + history.text(block.get("content")))
@@ -77,7 +78,7 @@ class AnthropicMessage(Part):
                 case _:
                     parts.append(block)
         if self.role == "assistant":
-            history.add_assistant(parts, reasoning, calls)
+            history.add_assistant(parts, "".join(reasoning), calls)
         elif self.role == "system":
             history.add_system(parts)
         else:
@@ -102,7 +103,7 @@ def _reasoning_of(block: Json) -> str:
 
 class AnthropicToolChoice(Part):
     type: Literal["auto", "any", "tool", "none"]
-    name: str | None = None
+    name: Name | None = None
     disable_parallel_tool_use: bool | None = False
 
     def apply(self, request: ChatRequest) -> None:
@@ -116,18 +117,23 @@ class AnthropicToolChoice(Part):
 class OutputConfig(Part):
     format: Format | None = None
     effort: str | None = None
+    task_budget: Any = None
 
 
 class MessagesBody(Body):
-    messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
-    system: str | list[Json] | None = None
-    tools: list[AnthropicTool] | None = None
+    messages: Annotated[Items[AnthropicMessage], Field(min_length=1)]
+    system: str | Items[Json] | None = None
+    tools: Items[AnthropicTool] | None = None
     tool_choice: AnthropicToolChoice | None = None
     output_config: OutputConfig | None = None
     output_format: Format | None = None
+    max_tokens: Any = None
 
-    def _history(self) -> History:
-        history = History("messages")
+    @property
+    def only_warms_cache(self) -> bool:
+        return self.max_tokens == 0 and self.max_tokens is not False
+
+    def _fill(self, history: History) -> None:
         tools = self.tools or []
         for tool in tools:
             tool.declare(history)
@@ -142,15 +148,19 @@ class MessagesBody(Body):
         last = history.messages[-1] if history.messages else {}
         if last.get("role") == "assistant" and not last["content"] and "tool_calls" not in last:
             history.messages.pop()
-        return history
 
-    def ask(self) -> ChatRequest:
-        request = self.start_chat(self._history())
+    def ask(self, history: History) -> ChatRequest:
+        self._fill(history)
+        request = self.start_chat(history)
         last = request.prompt[-1]
         request.continues = last["role"] == "assistant" and "tool_calls" not in last
         if self.tool_choice:
             self.tool_choice.apply(request)
+        if "max_tokens" not in request.options or self.only_warms_cache:
+            # The engine writes at least one token. The writer leaves it out.
+            set_option(request, "max_tokens", "max_tokens", 1 if self.only_warms_cache else self.max_tokens)
         config = self.output_config or OutputConfig()
+        refuse_if_set("output_config.task_budget", config.task_budget)
         if config.format:
             config.format.apply(request, "output_config.format")
         elif self.output_format:
@@ -183,6 +193,10 @@ class MessagesWriter(Writer):
         yield {"type": "message_start", "message": self.whole()}
 
     def add(self, event: Event) -> Iterator[Json]:
+        if self.body.only_warms_cache:
+            if not isinstance(event, End):
+                return
+            event = replace(event, reason="length", stop=None, written=0, thought=0, context_full=False)
         match event:
             case Reasoning(text):
                 yield from self._enter(_empty_block("thinking"))
@@ -217,6 +231,8 @@ class MessagesWriter(Writer):
         """Claude Code hangs up after ten minutes of pings alone, so an empty delta follows each."""
         yield {"type": "ping"}
         self.pings += 1
+        if self.body.only_warms_cache:
+            return
         if self.block is None:
             if self.request.tool_choice == "required" and self.pings <= PINGS_BEFORE_FORCED_CALL:
                 return

@@ -1,12 +1,11 @@
 """A request and its answer, in terms that no protocol owns."""
 
-import json
 import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._chat.tools import Tool, Toolset
-from .._errors import GpuTimeoutError, MlxspecError, OptionError, SchemaMismatchError
+from .._errors import GpuTimeoutError, MlxspecError, SchemaMismatchError
 from .tool_table import ToolTable
 
 Json = dict[str, Any]
@@ -51,6 +50,7 @@ class ChatRequest:
     allowed_tools: list[str] = field(default_factory=list)  # If this is empty, all are allowed.
     one_call: bool = False
     continues: bool = False  # If so, the last message is the start of the reply.
+    unseen: str | None = None  # This names a part of the question that the model cannot read.
     notices: list[str] = field(default_factory=list)  # These tell the log what was left out of the request.
 
     @property
@@ -61,21 +61,12 @@ class ChatRequest:
     def toolset(self) -> Toolset:
         return Toolset(self.tools, self.tool_choice, self.allowed_tools, self.one_call)
 
-    @property
-    def characters(self) -> int:
-        """The prompt's rough size. The body's is no guide, since images and deferred tools never reach the model."""
-        shown = [[tool.description, tool.parameters] for tool in self.tools if not tool.deferred]
-        return len(json.dumps([self.prompt, shown], ensure_ascii=False))
-
     def choose_tools(self, choice: str, names: list[str]) -> None:
         """With `names`, only those tools may be called."""
-        try:
-            Toolset(self.tools, choice, names)
-        except OptionError as error:
-            raise Refusal(400, str(error), error.option) from None
+        Toolset(self.tools, choice, names)  # This checks them.
         self.tool_choice = choice
         self.allowed_tools = names
-        self.tool_table.show(names)
+        self.tool_table.show(set(names))
 
 
 def new_id(kind: str) -> str:

@@ -49,31 +49,24 @@ OPTIONS = {
 
 # These are known not to change the answer, so they need no notice.
 HINTS = {
-    "cache_control",
-    "cache_prompt",
-    "client_metadata",
-    "context_management",
-    "diagnostics",
-    "inference_geo",
-    "keep_alive",
-    "max_tool_calls",
-    "metadata",
-    "num_draft_tokens",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "speed",
-    "store",
-    "stream_options",
-    "usage",
-    "user",
+    # These are OpenAI's and Anthropic's.
+    *("access_programs", "background_options", "billing_policy", "cache_control", "client_metadata"),
+    *("context_management", "diagnostics", "fallback_credit_token", "fallbacks", "image", "inference_geo"),
+    *("max_tool_calls", "metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("safety_identifier", "server_timeout_minutes", "service_tier", "speed", "storage_routing", "store"),
+    *("stream_options", "user"),
+    # These are other servers'. The last few only tune samplers that are refused unless they are off.
+    *("cache_prompt", "id_slot", "keep_alive", "num_draft_tokens", "priority", "request_id", "usage"),
+    *("dry_allowed_length", "dry_base", "dry_penalty_last_n", "dry_sequence_breakers", "dynatemp_exponent"),
+    *("mirostat_eta", "mirostat_tau"),
 }
 
 LEAVE_OUT = "Leave it out."
 SEND_HISTORY = "Nothing is stored here, so send the whole conversation."
 USE_SCHEMA = "Give a JSON schema as the format of the response."
+USE_TOOLS = "This server runs no tools. Declare them in tools, and run them yourself."
+USE_PROMPT = "Ask for it in the prompt."
+OTHER_ROUTE = "It belongs to another route, so use this route's own field."
 WHOLE_REPLY = "This penalty counts the whole reply, so leave it out."
 USE_FLAG = "Give it as a flag of `mlxspec serve`."
 # These would change the answer, and the server cannot honour them. Each has the values at which it does nothing,
@@ -114,6 +107,39 @@ REFUSED: dict[str, tuple[list[Any], str]] = {
     "guided_grammar": ([], USE_SCHEMA),
     "guided_regex": ([], USE_SCHEMA),
     "structured_outputs": ([], USE_SCHEMA),
+    **dict.fromkeys(("structural_tag", "regex", "ebnf", "format"), ([""], USE_SCHEMA)),
+    # These are services of OpenAI's and Anthropic's own.
+    "thread": ([], SEND_HISTORY),
+    "resumption": ([{"type": "disabled"}], SEND_HISTORY),
+    "compaction": ([], USE_PROMPT),
+    "verbosity": (["medium"], USE_PROMPT),
+    "reasoning.mode": (["standard"], LEAVE_OUT),
+    "reasoning.experimental": ([{}], LEAVE_OUT),
+    "output_config.task_budget": ([], "Use max_tokens."),
+    "moderation": ([], LEAVE_OUT),
+    "multi_agent": ([{"enabled": False}], LEAVE_OUT),
+    **dict.fromkeys(("mcp_servers", "container", "web_search_options", "plugins"), ([[]], USE_TOOLS)),
+    # These are more of llama.cpp's, vLLM's, transformers' and Ollama's.
+    **dict.fromkeys(("dynatemp_range", "n_indent", "min_new_tokens", "no_repeat_ngram_size"), ([0], LEAVE_OUT)),
+    **dict.fromkeys(("typ_p", "tfs_z", "length_penalty", "num_beams", "n_cmpl"), ([1], LEAVE_OUT)),
+    **dict.fromkeys(("t_max_predict_ms", "adaptive_target"), ([-1, 0], LEAVE_OUT)),
+    **dict.fromkeys(("skip_special_tokens", "include_reasoning"), ([True], LEAVE_OUT)),
+    **dict.fromkeys(("samplers", "logits_processors", "vllm_xargs", "repetition_detection"), ([[], {}], LEAVE_OUT)),
+    **dict.fromkeys(("truncate_prompt_tokens", "prompt_embeds", "prompt_logprobs"), ([], LEAVE_OUT)),
+    **dict.fromkeys(("documents", "images", "image_data"), ([[]], "Put them in a message.")),
+    **dict.fromkeys(("lora", "lora_path"), ([[]], USE_FLAG)),
+    "min_keep": ([0, 1], "Use min_tokens_to_keep."),
+    "n_probs": ([0], "Use logprobs."),
+    "do_sample": ([], "Use temperature."),
+    "reasoning_format": (["auto", "deepseek"], LEAVE_OUT),
+    "reasoning_budget_message": ([""], LEAVE_OUT),
+    "options": ([{}], "Give each option as a field of the request."),
+    # A route that has one of these declares it, and then it never comes here.
+    **dict.fromkeys(("messages", "input", "system", "instructions", "tools"), (["", []], OTHER_ROUTE)),
+    **dict.fromkeys(("response_format", "output_format"), ([{"type": "text"}], OTHER_ROUTE)),
+    **dict.fromkeys(("text", "output_config"), ([{}], OTHER_ROUTE)),
+    "tool_choice": (["auto", "none"], OTHER_ROUTE),
+    "continue_final_message": ([False], OTHER_ROUTE),
 }
 
 
@@ -122,9 +148,7 @@ def apply_fields(request: ChatRequest, fields: Json) -> None:
     given = {field: value for field, value in fields.items() if value is not None}
     for field, value in given.items():
         if field in REFUSED:
-            harmless, remedy = REFUSED[field]
-            if value not in harmless:
-                raise Refusal(400, f"This server cannot honour the parameter {field!r}. {remedy}", field)
+            refuse_if_set(field, value)
         elif field not in OPTIONS and field not in HINTS:
             request.notices.append(f"The field {field[:80]!r} is not known here, and is ignored.")
     for field, name in OPTIONS.items():
@@ -134,6 +158,12 @@ def apply_fields(request: ChatRequest, fields: Json) -> None:
         request.options["top_k"] = 1
     if given.get("repeat_last_n") == 0:  # For llama.cpp and Ollama that is no token, and for mlx-lm all of them.
         request.options["repetition_penalty"] = 1.0
+
+
+def refuse_if_set(field: str, value: Any) -> None:
+    harmless, remedy = REFUSED[field]
+    if value is not None and value not in harmless:
+        raise Refusal(400, f"This server cannot honour the parameter {field!r}. {remedy}", field)
 
 
 def set_option(request: ChatRequest, field: str, name: str, value: Any) -> None:

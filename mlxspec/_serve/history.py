@@ -1,7 +1,8 @@
 """From any protocol's conversation to the messages that a chat template takes.
 
 Clients send their whole history with every request, so whatever is refused here ends the conversation for good.
-What the model cannot use is therefore replaced or left out, with a notice.
+What the model cannot use is therefore replaced or left out, with a notice. A reply says so itself if its
+question has such a part.
 """
 
 import json
@@ -9,11 +10,14 @@ import re
 from typing import Any
 
 from .chat_request import Json, Refusal
+from .json_reader import JsonReader
 from .tool_table import ToolTable
 
 # Claude Code opens its system prompt with this line. It differs between conversations, which would defeat the cache.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
-HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+UNSEEN = "[This model reads only text, so this reply was written without the {}.]\n\n"
+# It is taken out of earlier replies again, since the model did not write it.
+UNSEEN_NOTE = re.compile(r"\A" + re.escape(UNSEEN.strip()).replace(r"\{\}", ".{1,40}?") + r"\s*")
 REMINDER_START = "<system-reminder>"
 REMINDER_END = "</system-reminder>"
 SYSTEM_ROLES = ("system", "developer")
@@ -27,26 +31,6 @@ PLAIN_NAMES = {
 }
 
 
-def whole_characters(value: Any) -> Any:
-    """A client that cuts a long text can leave half of a surrogate pair in it. That becomes U+FFFD.
-
-    Raises ValueError for NaN and the infinities, which Python reads although JSON has none.
-    """
-    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
-    return json.loads(HALF_CHARACTER.sub("\ufffd", text))
-
-
-def earlier_call(identity: str | None, name: str | None, arguments: Any) -> Json:
-    """A call in the history. If it was cut off or malformed, it has no arguments."""
-    if isinstance(arguments, str):
-        try:
-            arguments = whole_characters(json.loads(arguments))
-        except (ValueError, RecursionError):
-            arguments = None
-    function = {"name": name or "unknown", "arguments": arguments if isinstance(arguments, dict) else {}}
-    return {"id": identity or "", "type": "function", "function": function}
-
-
 def is_reminder(text: str) -> bool:
     """Whether all of `text` is reminders that the agent wrote, and none of it is the user's."""
     *reminders, rest = text.split(REMINDER_END)
@@ -54,17 +38,31 @@ def is_reminder(text: str) -> bool:
 
 
 class History:
-    def __init__(self, field: str) -> None:
-        """`field` is the JSON field that holds the conversation."""
+    def __init__(self, field: str, reader: JsonReader) -> None:
+        """`field` is the JSON field that holds the conversation, and `reader` has read the body."""
         self.field = field
         self.messages: list[Json] = []
         self.tools = ToolTable()
         self.notices: list[str] = []
-        self._omitted: list[str] = []  # These are the kinds of part that have been replaced so far.
-        self._omitted_from_question: str | None = None
+        self._reader = reader
+        self._omitted: list[tuple[int, str]] = []  # Each part that was replaced has its message's index and its kind.
+        # By a message's index and key, these are the pieces of a text that has grown. Joining each would be quadratic.
+        self._pieces: dict[tuple[int, str], list[str]] = {}
 
     def leave_out(self, what: str, kind: object) -> None:
         self.notices.append(f"{what} of type {str(kind)[:40]!r} are left out of prompts.")
+
+    def call(self, identity: str | None, name: str | None, arguments: Any) -> Json:
+        """A call in the history. If it was cut off or malformed, it has no arguments."""
+        if isinstance(arguments, str):
+            try:
+                arguments = self._reader.read(arguments.encode())
+            except Refusal:
+                raise
+            except ValueError:
+                arguments = None
+        function = {"name": name or "unknown", "arguments": arguments if isinstance(arguments, dict) else {}}
+        return {"id": identity or "", "type": "function", "function": function}
 
     def add_system(self, content: Any) -> None:
         """Templates want one system message, at the start. A later one joins a tool's result, or speaks as the user."""
@@ -80,17 +78,24 @@ class History:
 
     def add_user(self, content: Any, name: str | None = None) -> None:
         """A reminder joins a tool's result, since templates drop a loop's reasoning when a new question comes."""
-        before = len(self._omitted)
         text = self.text(content)
         if self.messages and self.messages[-1]["role"] == "tool" and (is_reminder(text) or not text):
             self._extend_last(text)
-            return
-        self._append("user", text, name=name)
-        if len(self._omitted) > before:
-            self._omitted_from_question = self._omitted[-1]
+        else:
+            self._append("user", text, name=name)
 
     def add_assistant(self, content: Any, reasoning: str | None, calls: list[Json], name: str | None = None) -> None:
-        self._append("assistant", self.text(content), reasoning_content=reasoning, tool_calls=calls, name=name)
+        text = UNSEEN_NOTE.sub("", self.text(content))
+        self._append("assistant", text, reasoning_content=reasoning, tool_calls=calls, name=name)
+
+    def add_to_reply(self, content: Any = None, reasoning: str = "", call: Json | None = None) -> None:
+        """For protocols in which one turn of the assistant's comes as several items."""
+        if not self.messages or self.messages[-1]["role"] != "assistant":
+            self._append("assistant", "")
+        self._extend_last(UNSEEN_NOTE.sub("", self.text(content)), separator="")
+        self._extend_last(reasoning, "reasoning_content", separator="")
+        if call:
+            self.messages[-1].setdefault("tool_calls", []).append(call)
 
     def add_result(self, identity: str | None, content: Any, name: str | None = None) -> None:
         self._append("tool", self.text(content), tool_call_id=identity, name=name)
@@ -98,11 +103,22 @@ class History:
     def finished(self) -> list[Json]:
         if not self.messages:
             raise Refusal(400, f"{self.field} is empty. Give at least one message.", self.field)
-        if self._omitted_from_question and not self.tools.tools:
-            # This is a plain question about something that the model cannot see. An agent always offers tools.
-            kind = self._omitted_from_question
-            raise Refusal(400, f"Content of type {kind!r} is not supported. Send text.", self.field)
+        for (index, key), pieces in self._pieces.items():
+            self.messages[index][key] = "".join(pieces)
         return self.messages
+
+    def unseen(self) -> str | None:
+        """The name of a part that has come since the last reply, and that the model cannot read.
+
+        A plain question about one is refused. An agent, which always offers tools, could never go on after that.
+        """
+        roles = [message["role"] for message in self.messages]
+        last_reply = max((index for index, role in enumerate(roles[:-1]) if role == "assistant"), default=-1)
+        recent = [(index, kind) for index, kind in self._omitted if index > last_reply]
+        for index, kind in recent:
+            if roles[index : index + 1] == ["user"] and not self.tools.tools:
+                raise Refusal(400, f"Content of type {kind!r} is not supported. Send text.", self.field)
+        return next((PLAIN_NAMES.get(kind, kind) for _, kind in recent), None)
 
     def text(self, content: Any) -> str:
         """A message's content, which may be a list of parts."""
@@ -110,11 +126,11 @@ class History:
 
     def _append(self, role: str, text: str, **fields: Any) -> None:
         self.messages.append({"role": role, "content": text} | {key: value for key, value in fields.items() if value})
-        self._omitted_from_question = None
 
-    def _extend_last(self, text: str) -> None:
-        last = self.messages[-1]
-        last["content"] = "\n\n".join(part for part in (last["content"], text) if part)
+    def _extend_last(self, text: str, key: str = "content", separator: str = "\n\n") -> None:
+        if text:
+            pieces = self._pieces.setdefault((len(self.messages) - 1, key), [self.messages[-1].get(key, "")])
+            pieces += [separator, text] if pieces[-1] else [text]
 
     def _texts(self, content: Any) -> list[str]:
         if content is None:
@@ -142,6 +158,6 @@ class History:
         raise Refusal(400, f"{self.field} has a part without text. Give each part a type and a text.", self.field)
 
     def _placeholder(self, kind: str) -> str:
-        self._omitted.append(kind)
+        self._omitted.append((len(self.messages), kind))
         self.notices.append(f"Content of type {kind!r} is replaced by a placeholder: this server reads only text.")
         return f"[{PLAIN_NAMES.get(kind, kind)} omitted: this model reads only text]"

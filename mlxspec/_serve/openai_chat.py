@@ -10,13 +10,13 @@ from pydantic import Field, StrictInt
 from .._chat.events import CallDelta, CallDropped, CallEnd, CallStart, End, Event, Reasoning, Text
 from .chat_request import ChatRequest, Json, Refusal
 from .fields import set_option
-from .history import SYSTEM_ROLES, History, earlier_call
-from .protocol import Body, Format, Part, Writer
+from .history import SYSTEM_ROLES, History
+from .protocol import Body, Format, Items, Name, Part, Writer
 from .tool_table import INPUT, CustomInput, Origin, custom_tool, function_tool
 
 
 class Definition(Part):
-    name: Annotated[str, Field(min_length=1)]
+    name: Annotated[Name, Field(min_length=1)]
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -47,7 +47,7 @@ class ChatTool(Part):
 
 class AllowedTools(Part):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[ChatTool]
+    tools: Items[ChatTool]
 
 
 class ChatToolChoice(ChatTool):
@@ -55,30 +55,30 @@ class ChatToolChoice(ChatTool):
 
 
 class Called(Part):
-    name: str | None = None
+    name: Name | None = None
     arguments: Any = None
     input: Any = None
 
 
-class Call(Part):
+class ChatCall(Part):
     id: str | None = None
     function: Called = Called()
     custom: Called | None = None
 
-    def plain(self) -> Json:
+    def plain(self, history: History) -> Json:
         if self.custom:
-            return earlier_call(self.id, self.custom.name, {INPUT: self.custom.input})
-        return earlier_call(self.id, self.function.name, self.function.arguments)
+            return history.call(self.id, self.custom.name, {INPUT: self.custom.input})
+        return history.call(self.id, self.function.name, self.function.arguments)
 
 
 class ChatMessage(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Json | str] | Json | None = None
-    name: str | None = None
+    content: str | Items[Json | str] | Json | None = None
+    name: Name | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[Call] | None = None
+    tool_calls: Items[ChatCall] | None = None
     tool_call_id: str | None = None
 
     def add_to(self, history: History) -> None:
@@ -89,7 +89,7 @@ class ChatMessage(Part):
         elif self.role == "tool":
             history.add_result(self.tool_call_id, self.content, self.name)
         else:
-            calls = [call.plain() for call in self.tool_calls or []]
+            calls = [call.plain(history) for call in self.tool_calls or []]
             reasoning = self.reasoning_content or self.reasoning
             history.add_assistant(self.content or self.refusal, reasoning, calls, self.name)
 
@@ -126,15 +126,15 @@ class Common(Body):
 
 
 class ChatBody(Common):
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
-    tools: list[ChatTool] | None = None
+    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
+    tools: Items[ChatTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | ChatToolChoice | None = None
     parallel_tool_calls: bool | None = True
     continue_final_message: bool | None = False
     add_generation_prompt: bool | None = None
+    add_special_tokens: Literal[False] | None = None  # The template writes them.
 
-    def ask(self) -> ChatRequest:
-        history = History("messages")
+    def ask(self, history: History) -> ChatRequest:
         for tool in self.tools or []:
             tool.declare(history)
         for message in self.messages:
@@ -160,9 +160,10 @@ class ChatBody(Common):
 
 class CompletionBody(Common):
     PROMPT_FIELD: ClassVar[str] = "prompt"
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
+    add_special_tokens: Literal[True] | None = None
 
-    def ask(self) -> ChatRequest:
+    def ask(self, history: History) -> ChatRequest:
         prompt: Any = self.prompt
         if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
             if len(prompt) > 1:

@@ -1,15 +1,15 @@
 """OpenAI's /v1/responses. Nothing is stored, so each request carries its whole conversation."""
 
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from .chat_request import ChatRequest, Json, Refusal
 from .fields import set_option
-from .history import SYSTEM_ROLES, History, earlier_call
-from .protocol import Body, Format, Part
-from .tool_table import INPUT, Origin, custom_tool, function_tool
+from .history import SYSTEM_ROLES, History
+from .protocol import Body, Format, Items, Name, Part
+from .tool_table import INPUT, MAX_TOOLS, Origin, custom_tool, function_tool
 
 TOOL_SEARCH = "tool_search"
 CALLS = ("function_call", "custom_tool_call", "tool_search_call")
@@ -21,20 +21,20 @@ class ResponsesTool(Part):
 
     model_config = ConfigDict(extra="allow")
     type: str
-    name: str = ""
+    name: Name = ""
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
     format: Json | None = None
     defer_loading: bool | None = False
     execution: str | None = None
-    tools: list["ResponsesTool"] | None = None
+    tools: Items["ResponsesTool"] | None = None
 
     def declare(self, history: History, deferred: bool = False, namespace: str | None = None) -> list[str]:
         """Returns the flat names of the tools that it adds."""
         if self.type == "namespace":
             members = self.tools or []
-            if members and self.description:
+            if members and self.description and members[0].type != "namespace":
                 # The model sees no namespaces, so the first tool says what they are all for.
                 description = f"{self.description}\n\n{members[0].description or ''}"
                 members = [members[0].model_copy(update={"description": description}), *members[1:]]
@@ -60,10 +60,10 @@ class ResponsesToolChoice(Part):
     """One tool, or with the type `allowed_tools` a list of them."""
 
     type: str
-    name: str = ""
-    namespace: str | None = None
+    name: Name = ""
+    namespace: Name | None = None
     mode: Literal["auto", "required"] = "auto"
-    tools: list["ResponsesToolChoice"] | None = None
+    tools: Annotated[Items["ResponsesToolChoice"], Field(max_length=MAX_TOOLS)] | None = None
 
     def apply(self, request: ChatRequest) -> None:
         if self.type != "allowed_tools":
@@ -86,17 +86,17 @@ class Item(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"] = "user"
     content: Any = None
     call_id: str | None = None
-    name: str | None = None
-    namespace: str | None = None
+    name: Name | None = None
+    namespace: Name | None = None
     arguments: Any = None
     input: Any = None
     output: Any = None
-    tools: list[ResponsesTool] | Json | None = None
+    tools: Items[ResponsesTool] | Json | None = None
 
     def add_to(self, history: History) -> None:
         tools = self.tools if isinstance(self.tools, list) else []
         if self.type in CALLS:
-            _assistant_turn(history).setdefault("tool_calls", []).append(self._call(history))
+            history.add_to_reply(call=self._call(history))
         elif self.type in RESULTS:
             history.add_result(self.call_id, self.output)
         elif self.type == "tool_search_output":
@@ -107,15 +107,14 @@ class Item(Part):
                 tool.declare(history)
         elif self.type == "reasoning":
             if text := history.text(self.content):
-                turn = _assistant_turn(history)
-                turn["reasoning_content"] = turn.get("reasoning_content", "") + text
+                history.add_to_reply(reasoning=text)
         elif self.type == "item_reference":
             message = "Nothing is stored here, so an item_reference cannot be read. Send the item, with store: false."
             raise Refusal(400, message, "input")
         elif self.type not in ("message", None) and not self.content:
             history.leave_out("Input items", self.type)
         elif self.role == "assistant":
-            _assistant_turn(history)["content"] += history.text(self.content)
+            history.add_to_reply(self.content)
         elif self.role in SYSTEM_ROLES:
             history.add_system(self.content)
         else:
@@ -124,34 +123,27 @@ class Item(Part):
     def _call(self, history: History) -> Json:
         name = TOOL_SEARCH if self.type == "tool_search_call" else self.name or ""
         arguments = {INPUT: self.input} if self.type == "custom_tool_call" else self.arguments
-        return earlier_call(self.call_id, history.tools.flat_name(name, self.namespace), arguments)
-
-
-def _assistant_turn(history: History) -> Json:
-    """One turn of the assistant's comes as several items."""
-    if not history.messages or history.messages[-1]["role"] != "assistant":
-        history.add_assistant("", None, [])
-    return history.messages[-1]
+        return history.call(self.call_id, history.tools.flat_name(name, self.namespace), arguments)
 
 
 class TextSettings(Part):
     format: Format | None = None
+    verbosity: str | None = None
 
 
 class ResponsesBody(Body):
     PROMPT_FIELD: ClassVar[str] = "input"
-    input: str | list[Item]
+    input: str | Items[Item]
     instructions: str | None = None
-    tools: list[ResponsesTool] | None = None
+    tools: Items[ResponsesTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice | None = None
     parallel_tool_calls: bool | None = True
     text: TextSettings | None = None
-    include: list[str] | None = None
+    include: Items[str] | None = None
     top_logprobs: Any = None
     truncation: str | None = None
 
-    def _history(self) -> History:
-        history = History("input")
+    def _fill(self, history: History) -> None:
         for tool in self.tools or []:
             tool.declare(history)
         if self.instructions:
@@ -161,10 +153,10 @@ class ResponsesBody(Body):
         # Without a search tool of the client's own, the model could never load a deferred tool.
         if history.tools.origin(TOOL_SEARCH).kind != "tool_search":
             history.tools.show_all()
-        return history
 
-    def ask(self) -> ChatRequest:
-        request = self.start_chat(self._history())
+    def ask(self, history: History) -> ChatRequest:
+        self._fill(history)
+        request = self.start_chat(history)
         if isinstance(self.tool_choice, ResponsesToolChoice):
             self.tool_choice.apply(request)
         else:
@@ -174,6 +166,8 @@ class ResponsesBody(Body):
             self.text.format.apply(request, "text.format")
         if self.top_logprobs or "message.output_text.logprobs" in (self.include or []):
             set_option(request, "top_logprobs", "logprobs", self.top_logprobs or 0)
+        if self.text and self.text.verbosity not in (None, "medium"):  # Codex sends it unasked.
+            request.notices.append("text.verbosity is ignored. Ask for the length that you want in the prompt.")
         if self.truncation == "auto":
             request.notices.append("truncation: auto is ignored. A prompt that does not fit the context is refused.")
         return request

@@ -1,25 +1,35 @@
 """What every protocol provides: a checked body, and the reply in its own shapes."""
 
-import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from .._chat.events import End, Event, Text
-from .._errors import brief
+from .._errors import OptionError, brief
 from .chat_request import ChatRequest, ContextRefusal, Json, Refusal, new_id
-from .fields import apply_fields, set_option
-from .history import History, whole_characters
+from .fields import apply_fields, refuse_if_set, set_option
+from .history import History
+from .json_reader import JsonReader
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 CONTEXT_CODE = "context_length_exceeded"
 # JSON has no infinity. OpenAI gives this for a token that cannot be chosen.
 LEAST_LOGPROB = -9999.0
+MAX_NAME = 256  # In characters.
+MAX_TEMPLATE_SETTINGS = 100
+
+T = TypeVar("T")
+# Without fail_fast, pydantic would make an error for each wrong item, under each branch of a union.
+Items = Annotated[list[T], Field(fail_fast=True)]
+Name = Annotated[str, Field(max_length=MAX_NAME)]
+TemplateSettings = Annotated[
+    dict[str, bool | int | float | str | None], Field(fail_fast=True, max_length=MAX_TEMPLATE_SETTINGS)
+]
 
 
 class Part(BaseModel):
@@ -58,6 +68,8 @@ class ReasoningSettings(Part):
     effort: str | None = None
     enabled: bool | None = None
     max_tokens: Any = None
+    mode: Any = None
+    experimental: Any = None
 
 
 class Body(BaseModel):
@@ -66,9 +78,9 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="allow")
     PROMPT_FIELD: ClassVar[str] = "messages"
 
-    model: str | None = None
+    model: Annotated[str, Field(max_length=4096)] | None = None
     stream: bool | None = False
-    chat_template_kwargs: dict[str, bool | int | float | str | None] | None = None
+    chat_template_kwargs: TemplateSettings | None = None
     # Every server has its own way to ask for reasoning, and each route takes all of them.
     reasoning_effort: str | None = None
     reasoning: ReasoningSettings | None = None
@@ -79,20 +91,24 @@ class Body(BaseModel):
     @classmethod
     def parse(cls, data: bytes) -> tuple[Self, ChatRequest]:
         """The checked body, and the request that it makes."""
-        fields = _json_object(data)
+        reader = JsonReader()
+        fields = _json_object(data, reader)
         try:
             body = cls.model_validate(fields)
-            return body, body.ask()
+            return body, body.ask(History(cls.PROMPT_FIELD, reader))
         except ValidationError as error:
             # Of a union's branches, the one that got furthest is the one that the client meant.
             problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
             where = _field_path(fields, problem["loc"], problem["type"] == "missing") or cls.PROMPT_FIELD
             reason = "Input should be a JSON object" if problem["type"] == "model_type" else problem["msg"]
             raise Refusal(400, f"{where}: {reason}.", where) from error
+        except OptionError as error:
+            raise Refusal(400, str(error), error.option) from error
         except RecursionError as error:
             raise Refusal(400, "The body is nested too deeply. Flatten it.", "body") from error
 
-    def ask(self) -> ChatRequest:
+    def ask(self, history: History) -> ChatRequest:
+        """`history` is empty, for the body's conversation."""
         raise NotImplementedError
 
     def start(self, prompt: Any) -> ChatRequest:
@@ -106,10 +122,13 @@ class Body(BaseModel):
         request = self.start(history.finished())
         request.tool_table = history.tools
         request.notices += history.notices
+        request.unseen = history.unseen()
         return request
 
     def _set_thinking(self, request: ChatRequest) -> None:
         reasoning = self.reasoning or ReasoningSettings()
+        refuse_if_set("reasoning.mode", reasoning.mode)
+        refuse_if_set("reasoning.experimental", reasoning.experimental)
         effort = self.reasoning_effort or reasoning.effort or (self.think if isinstance(self.think, str) else None)
         if effort:
             request.reasoning_effort = effort
@@ -126,10 +145,12 @@ class Body(BaseModel):
                 request.options["thinking"] = switch
 
 
-def _json_object(data: bytes) -> Json:
+def _json_object(data: bytes, reader: JsonReader) -> Json:
     try:
-        value = whole_characters(json.loads(data))
-    except (ValueError, RecursionError) as error:
+        value = reader.read(data)
+    except Refusal:
+        raise
+    except ValueError as error:
         raise Refusal(400, f"The body is not valid JSON: {brief(error)}. Send one JSON object.", "body") from error
     if not isinstance(value, dict):
         raise Refusal(400, "The body is not a JSON object. Send one.", "body")
@@ -145,7 +166,7 @@ def _field_path(value: Any, location: tuple[int | str, ...], missing: bool) -> s
             value = value[step]  # type: ignore[index]
     if missing:
         path.append(location[-1])
-    return ".".join(map(str, path))[:200]
+    return ".".join(str(step)[:200] for step in path)[:200]
 
 
 @dataclass

@@ -6,18 +6,23 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
-from .._chat.events import Event
+from .._chat.events import Event, Reasoning, Text
 from .._decode.request import Request
 from .._engine.core import EngineCore
 from .._engine.stream import ReplyStream
 from .._errors import ContextLengthError, MlxspecError
 from .._options import Options
 from .chat_request import ChatRequest, Json, Refusal
+from .history import UNSEEN
+from .json_reader import leaves
 
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
-MAX_TOOLS = 512
-CHARACTERS_A_TOKEN = 64  # A prompt with more than this for each token of the context is refused unread.
+# A prompt is refused unread if it has more characters than the first of these for each token of the context, or more
+# than the second and a margin. Templates leave out earlier reasoning, so some prompts are far shorter than they look.
+CHARACTERS_A_TOKEN = 64
+USUAL_CHARACTERS_A_TOKEN = 6
+MARGIN = 2_000_000
 # A request may set a template's variables, but not the template, nor anything else that renders it.
 RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages", "conversations"}
 
@@ -29,6 +34,7 @@ class ServedReply:
     stream: ReplyStream
     deliver: Callable[[Event | MlxspecError], object] = lambda event: None
     cancelled: bool = False
+    preface: str = ""  # This comes before all but the reasoning.
 
     @property
     def request(self) -> Request:
@@ -38,11 +44,18 @@ class ServedReply:
         """Deliver the events that have come since the last call, or raise what ended the reply."""
         for chunk in self.stream.take():
             for event in chunk.events:
+                if self.preface and not isinstance(event, Reasoning):
+                    self.deliver(Text(self.preface))
+                    self.preface = ""
                 self.deliver(event)
 
 
 def open_reply(core: EngineCore, ask: ChatRequest) -> ServedReply:
-    return ServedReply(core.open(ask.prompt, _options(core, ask), ask.toolset))
+    options = _options(core, ask)
+    if ask.unseen and options.json_schema is not None:  # A JSON answer has no place to say so.
+        raise MlxspecError(f"This model reads only text, and cannot see the {ask.unseen}. Send text.")
+    preface = UNSEEN.format(ask.unseen) if ask.unseen else ""
+    return ServedReply(core.open(ask.prompt, options, ask.toolset), preface=preface)
 
 
 def count_tokens(core: EngineCore, ask: ChatRequest) -> int:
@@ -60,17 +73,21 @@ def spelling(core: EngineCore, token: int) -> Json:
     return {"token": data.decode(errors="replace"), "bytes": list(data)}
 
 
+def characters(ask: ChatRequest) -> int:
+    """The prompt's rough size. The body's is no guide, since images and deferred tools never reach the model."""
+    shown = [[tool.description, tool.parameters] for tool in ask.tools if not tool.deferred]
+    return sum(len(leaf) + 2 if type(leaf) is str else 4 for leaf in leaves([ask.prompt, shown, ask.template]))
+
+
 def _options(core: EngineCore, ask: ChatRequest) -> Options:
     limit = core.context_length
-    if ask.characters > CHARACTERS_A_TOKEN * limit:
+    if characters(ask) > min(CHARACTERS_A_TOKEN * limit, USUAL_CHARACTERS_A_TOKEN * limit + MARGIN):
         raise ContextLengthError(
             f"The prompt is too long: this model's context holds {limit} tokens. Shorten it.", limit
         )
     if reserved := ask.template.keys() & RESERVED:
         message = f"chat_template_kwargs cannot set {min(reserved)!r}. Leave it out."
         raise Refusal(400, message, "chat_template_kwargs")
-    if len(ask.tools) > MAX_TOOLS:
-        raise Refusal(400, f"A request may have {MAX_TOOLS} tools. Send fewer.", "tools")
     is_chat = bool(ask.prompt) and isinstance(ask.prompt[0], dict)
     changes = {key: value for key, value in ask.options.items() if value is not None}
     changes |= {"chat_template_config": _template_settings(core, ask), "ignore_chat_template": not is_chat}

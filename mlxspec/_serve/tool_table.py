@@ -8,11 +8,14 @@ from typing import Any, Literal
 from pydantic_core import from_json
 
 from .._chat.tools import Tool
+from .._errors import OptionError
 
 # Codex declares its ordinary tools in this namespace, and its instructions call them by their bare names.
 DEFAULT_NAMESPACE = "functions"
 # A custom tool takes free text. The model is offered it as a function with this one argument.
 INPUT = "input"
+MAX_TOOLS = 512
+MAX_LOADED = 4_000_000  # A history can repeat definitions, up to this many characters in all.
 
 Kind = Literal["function", "custom", "tool_search"]
 
@@ -31,6 +34,7 @@ class ToolTable:
         self._tools: dict[str, Tool] = {}
         self._origins: dict[str, Origin] = {}
         self._names: dict[tuple[str | None, str], str] = {}
+        self._loaded_characters = 0
 
     @property
     def tools(self) -> list[Tool]:
@@ -58,6 +62,8 @@ class ToolTable:
         self._names[key] = name
         self._origins[name] = origin
         self._tools[name] = replace(tool, name=name)
+        if len(self._tools) > MAX_TOOLS:
+            raise OptionError("tools", f"has too many: a request may have {MAX_TOOLS} tools. Send fewer.")
         return name
 
     def show(self, names: Collection[str]) -> None:
@@ -79,7 +85,11 @@ class ToolTable:
         if not tool.deferred:
             return f"You can call the tool {name}."
         definition = {"name": name, "description": tool.description, "parameters": tool.parameters}
-        return f"You can now call this tool: {json.dumps(definition, ensure_ascii=False)}"
+        text = json.dumps(definition, ensure_ascii=False)
+        self._loaded_characters += len(text)
+        if self._loaded_characters > MAX_LOADED:
+            raise OptionError("tools", f"are loaded too often: that may add {MAX_LOADED:,} characters. Load fewer.")
+        return f"You can now call this tool: {text}"
 
 
 def function_tool(name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None) -> Tool:

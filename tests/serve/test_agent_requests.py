@@ -101,8 +101,39 @@ def test_the_cache_survives_a_billing_line_a_reminder_a_picture_and_a_loaded_too
     reminder = {"type": "text", "text": "<system-reminder>Go on.</system-reminder>"}
     messages = [ASK, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result, reminder]}]
     second = send(2, messages, [{"name": "Later", "defer_loading": True}, BASH])
-    assert "".join(each.get("delta", {}).get("text", "") for each in second) == coder.SUCCESS
+    note, answer = "".join(each.get("delta", {}).get("text", "") for each in second).split("\n\n", 1)
+    assert "written without the image" in note and answer == coder.SUCCESS
     assert cached_share(second) > 0.8
+
+
+def test_a_json_answer_about_an_unseen_picture_is_refused(server):
+    question = {"role": "user", "content": [{"type": "image", "source": {"type": "base64", "data": "AAAA"}}]}
+    body = {"messages": [question], "tools": [BASH], "output_format": {"type": "json_object"}}
+    reply = server.http.post("/v1/messages", json=body)
+    assert reply.status_code == 400 and "cannot see the image" in reply.text
+
+
+def test_max_tokens_of_zero_only_warms_the_cache(server):
+    body = {"system": "Name each file that you touch. " * 50, "messages": [ASK], "tools": [BASH]}
+    warmed = anthropic.types.Message(**server.http.post("/v1/messages", json=body | {"max_tokens": 0}).json())
+    assert (warmed.content, warmed.stop_reason, warmed.usage.output_tokens) == ([], "max_tokens", 0)
+    assert cached_share(streamed(server, "/v1/messages", body)) > 0.95
+
+
+def test_a_call_that_breaks_its_schema_is_an_error_in_every_protocol(server):
+    schema = {"properties": {"command": {"const": "ls"}}, "not": {"required": ["command"]}, "required": ["command"]}
+    function = {"name": "Bash", "parameters": schema, "strict": True}
+    for route, body in {
+        "/v1/messages": {"messages": [ASK], "tools": [BASH | {"input_schema": schema, "strict": True}]},
+        "/v1/chat/completions": {"messages": [ASK], "tools": [{"function": function}]},
+        "/v1/responses": {"input": [ASK], "tools": [{"type": "function", **function}]},
+    }.items():
+        body |= {"max_tokens": 60}
+        whole = server.http.post(route, json=body)
+        assert whole.status_code == 422 and "breaks the keyword not" in whole.text
+        stream = server.http.post(route, json=body | {"stream": True}).text
+        assert "breaks the keyword not" in stream
+        assert not re.search(r'message_stop|response\.completed|"finish_reason": ?"', stream)
 
 
 def test_a_full_context_is_reported_as_each_agent_expects(server):

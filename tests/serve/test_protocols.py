@@ -19,6 +19,7 @@ from mlxspec._serve.chat_request import Refusal
 from mlxspec._serve.openai_chat import ChatBody, ChatWriter, CompletionBody
 from mlxspec._serve.openai_responses import ResponsesBody
 from mlxspec._serve.responses_writer import ResponsesWriter
+from mlxspec._serve.served_reply import characters
 
 ASK = {"role": "user", "content": "Go."}
 REMINDER = "<system-reminder>\nBe careful.\n</system-reminder>\n"
@@ -128,15 +129,21 @@ def test_what_a_model_cannot_read_in_a_result_becomes_text(kind, part, text):
 
 
 @every_protocol
-def test_an_image_is_refused_only_as_a_plain_question(kind):
+def test_a_picture_since_the_last_reply_is_refused_or_else_noted(kind):
     picture = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:," + "A" * 100_000}}]}
-    with pytest.raises(Refusal, match="image_url") as caught:
-        ask(kind, **{kind.PROMPT_FIELD: [picture]}, tools=[])
-    assert caught.value.field == kind.PROMPT_FIELD
-    assert texts(ask(kind, **{kind.PROMPT_FIELD: [picture, ASK]}, tools=[]))[0] == ("user", PLACEHOLDER)
-    pasted = ask(kind, **{kind.PROMPT_FIELD: [picture]})
-    assert texts(pasted) == [("user", PLACEHOLDER)]
-    assert pasted.characters < 1000
+    reply = {
+        "role": "assistant",
+        "content": "[This model reads only text, so this reply was written without the image.]\n\nHm.",
+    }
+    for messages in ([picture], [picture, ASK], [ASK, picture], [ASK, reply, picture, ASK], [picture, reply]):
+        with pytest.raises(Refusal, match="image_url") as caught:
+            ask(kind, **{kind.PROMPT_FIELD: messages}, tools=[])
+        assert caught.value.field == kind.PROMPT_FIELD
+        pasted = ask(kind, **{kind.PROMPT_FIELD: messages})
+        assert pasted.unseen == "image" and ("user", PLACEHOLDER) in texts(pasted) and characters(pasted) < 1000
+    later = ask(kind, **{kind.PROMPT_FIELD: [picture, reply, ASK]}, tools=[])
+    assert later.unseen is None and texts(later) == [("user", PLACEHOLDER), ("assistant", "Hm."), ("user", "Go.")]
+    assert ask(kind, **tool_loop(kind, result=picture["content"])).unseen == "image"
 
 
 def test_the_billing_line_is_dropped():
@@ -163,7 +170,7 @@ def test_only_text_is_continued():
 @every_protocol
 def test_an_unknown_field_draws_a_notice_and_hints_draw_none(kind):
     hints = {"prompt_cache_options": {}, "context_management": [], "diagnostics": {}, "cache_prompt": True}
-    idle = {"suffix": "", "n": 1, "repetition_context_size": 20, "mirostat": 0, "num_draft_tokens": 3}
+    idle = {"suffix": "", "n": 1, "mirostat": 0, "num_draft_tokens": 3}
     request = ask(kind, safeguards=[{"type": "new"}], usage={"include": True}, **hints, **idle)
     assert request.options == {}
     assert request.notices == ["The field 'safeguards' is not known here, and is ignored."]
@@ -177,7 +184,7 @@ def test_an_unknown_field_draws_a_notice_and_hints_draw_none(kind):
         ({"n_predict": 5.0, "repeat_penalty": "1.5"}, {"max_tokens": 5, "repetition_penalty": 1.5}),
         ({"max_completion_tokens": 2, "max_tokens": 9}, {"max_tokens": 2}),
         ({"repetition_penalty": 0, "top_k": -1}, {"repetition_penalty": 1.0, "top_k": 0}),
-        ({"top_p": 0, "seed": -1}, {"top_p": 0, "top_k": 1, "seed": 2**64 - 1}),
+        ({"top_p": 0, "seed": -2}, {"top_p": 0, "top_k": 1, "seed": 2**64 - 2}),
         ({"logit_bias": [[7, -2]], "stop": "x"}, {"logit_bias": {7: -2}, "stop": ("x",)}),
         ({"xtc_probability": 1, "xtc_threshold": 0}, {"xtc_probability": 1, "xtc_threshold": 0}),
         ({"guided_json": PATH}, {"json_schema": PATH}),
@@ -186,7 +193,7 @@ def test_an_unknown_field_draws_a_notice_and_hints_draw_none(kind):
         ({"reasoning": {"effort": "none"}}, {"thinking": False}),
         ({"reasoning": {"enabled": True, "max_tokens": 8}}, {"thinking": True, "thinking_budget": 8}),
         ({"thinking": {"type": "enabled", "budget_tokens": 8}}, {"thinking": True, "thinking_budget": 8}),
-        ({"thinking": {"type": "between_tools"}, "verbosity": "low", "truncation": "auto"}, {}),
+        ({"thinking": {"type": "between_tools"}, "verbosity": "medium", "truncation": "auto"}, {}),
     ],
     ids=str,
 )

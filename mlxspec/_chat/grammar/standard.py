@@ -91,12 +91,12 @@ def standard_form(document: Json, allowance: Allowance, forgiving: bool = False)
         if len(text) > MAX_BYTES:
             raise BadSchema(f"is too large: a schema may have {MAX_BYTES:,} bytes")
         allowance.spend(len(text) / 100)
-        return _Reader(json.loads(text), allowance, forgiving).read()
+        return _SchemaReader(json.loads(text), allowance, forgiving).read()
     except (TypeError, ValueError, RecursionError) as error:
         raise BadSchema(f"is not a valid JSON schema: {brief(error)}") from error
 
 
-class _Reader:
+class _SchemaReader:
     def __init__(self, document: Json, allowance: Allowance, forgiving: bool) -> None:
         self._document = document
         self._allowance = allowance
