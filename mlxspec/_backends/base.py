@@ -60,7 +60,7 @@ def read_weights(weights: nn.Module | list[mx.array]) -> None:
     MLX reads files on the CPU, and macOS stops a job on the GPU that waits a few seconds for that. Where a tensor was
     already rearranged as its file was opened, the GPU waits for that tensor alone.
     """
-    for _, array in tree_flatten(weights):
+    for array in dict(tree_flatten(weights)).values():
         mx.eval(array)
 
 
