@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from .._errors import MlxspecError, OptionError
+from .._errors import OptionError
 from .._options import RECOMMENDED, Options
 from . import files
 
@@ -25,5 +25,6 @@ def recommended_sampling(folder: Path | None) -> dict[str, Any]:
     try:
         Options().updated(found)
     except OptionError as error:
-        raise MlxspecError(f"In {path}, {error.spelled(RECOMMENDED.__getitem__)} Correct it there.") from None
+        problem = f"in {path}, {error.spelled(RECOMMENDED.__getitem__)}"
+        raise OptionError("sampling", f"is model, but {problem} Correct it there, or choose greedy.") from None
     return found

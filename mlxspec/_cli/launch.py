@@ -12,7 +12,6 @@ from . import serve
 PARSING = {"ignore_unknown_options": True, "allow_extra_args": True}
 # Agents set their own limit on a reply, and several of them have another meaning for -m.
 LEFT_TO_THE_AGENT = {"max_tokens", "model"}
-DEFAULTS = {"sampling": "model"}
 # These matter to `launch` itself, and not only to a server that it starts.
 READ_HERE = {"agent", "model", "host", "port", "api_key", "max_context", "sampling"}
 
@@ -70,7 +69,7 @@ def _typed_flags(context: typer.Context) -> dict[str, list[str]]:
 def _take_flags_of_serve() -> None:
     own = [parameter for parameter in inspect.signature(launch).parameters.values() if parameter.name != "given"]
     shared = [
-        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY, default=DEFAULTS.get(parameter.name, parameter.default))
+        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
         for parameter in inspect.signature(serve.serve).parameters.values()
         if parameter.name not in LEFT_TO_THE_AGENT and parameter.annotation is not typer.Context
     ]

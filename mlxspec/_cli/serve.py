@@ -14,7 +14,7 @@ from typer import Option
 from .._config import LoadConfig
 from .._decoding import decode
 from .._errors import MlxspecError, as_flag, log
-from . import flags, mlx_lm_flags
+from . import flags, mlx_lm_flags, run
 
 if TYPE_CHECKING:
     from .._engine.core import EngineCore
@@ -39,19 +39,13 @@ def _template(given: str) -> str:
 
 
 def _mention_sampling(core: "EngineCore") -> None:
-    """Greedy decoding makes some models loop, and most agents send no temperature."""
-    try:
-        recommended = core.recommended_sampling
-    except MlxspecError:
-        if core.defaults.sampling == "model":
-            raise
+    """Most agents send no temperature, so the model's own values decide their replies."""
+    if core.defaults.sampling == "greedy":
         return
-    if core.defaults.sampling == "greedy" and not core.defaults.temp and recommended.get("temp"):
-        settings = " ".join(f"{as_flag(name)} {value}" for name, value in recommended.items())
-        log.info(
-            f"Requests without a temperature are greedy, and this model recommends {settings}. "
-            "Pass --sampling model to follow it."
-        )
+    typed = core.defaults.model_fields_set
+    settings = [f"{as_flag(name)} {value}" for name, value in core.recommended_sampling.items() if name not in typed]
+    if settings:
+        log.info(f"Unless a request says otherwise, sampling is the model's own: {' '.join(settings)}.")
 
 
 def _open(resolved: "Resolved", chat_template: str, plain_if_none: bool) -> "EngineCore":
@@ -62,6 +56,7 @@ def _open(resolved: "Resolved", chat_template: str, plain_if_none: bool) -> "Eng
         core = replace(core, chat_template=chat_template)
     elif plain_if_none:
         core = mlx_lm_flags.with_default_template(core)
+    core.settle_sampling()
     _mention_sampling(core)
     if not core.target.capabilities.batching:
         log.info(f"Requests take turns, so many are no faster than one: {core.target.capabilities.batching.reason}.")
@@ -85,7 +80,7 @@ def _each_models_config(config: LoadConfig, models: list[str], drafters: list[st
 
 @flags.with_flags(
     flags.without(flags.MODELS, "model", "draft_model"),
-    flags.without(flags.REPLY, "system_prompt", "stop", "seed"),
+    flags.without(run.REPLY, "system_prompt", "stop", "seed"),
     flags.CACHE,
 )
 def serve(

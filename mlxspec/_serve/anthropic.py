@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from .._chat.events import CallDelta, CallDropped, CallEnd, CallStart, End, Event, Reasoning, Text
+from .._chat.tools import Tool
 from .chat_request import ChatRequest, ContextRefusal, Json, Refusal
 from .fields import refuse_if_set, set_option
 from .history import History
 from .protocol import Body, Format, Items, Name, Part, ThinkingSetting, Writer
-from .tool_table import Origin, function_tool
+from .tool_table import Origin
 
 ERRORS = {
     401: "authentication_error",
@@ -45,7 +46,7 @@ class AnthropicTool(Part):
         elif not self.name:
             raise Refusal(400, "A tool has no name. Add one.", "tools")
         else:
-            tool = function_tool(self.name, self.description, self.input_schema, self.strict)
+            tool = Tool.function(self.name, self.description, self.input_schema, self.strict)
             history.tools.add(Origin(self.name), replace(tool, deferred=bool(self.defer_loading)))
 
 

@@ -8,11 +8,12 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, StrictInt
 
 from .._chat.events import CallDelta, CallDropped, CallEnd, CallStart, End, Event, Reasoning, Text
+from .._chat.tools import Tool
 from .chat_request import ChatRequest, Json, Refusal
 from .fields import set_option
 from .history import SYSTEM_ROLES, History
 from .protocol import Body, Format, Items, Name, Part, Writer
-from .tool_table import INPUT, CustomInput, Origin, custom_tool, function_tool
+from .tool_table import INPUT, CustomInput, Origin, custom_tool
 
 
 class Definition(Part):
@@ -30,7 +31,7 @@ class ChatTool(Part):
 
     def declare(self, history: History) -> None:
         if function := self.function:
-            tool = function_tool(function.name, function.description, function.parameters, function.strict)
+            tool = Tool.function(function.name, function.description, function.parameters, function.strict)
             history.tools.add(Origin(function.name), tool)
         elif custom := self.custom:
             tool = custom_tool(custom.name, custom.description, custom.format)

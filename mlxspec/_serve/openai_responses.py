@@ -5,11 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
+from .._chat.tools import Tool
 from .chat_request import ChatRequest, Json, Refusal
 from .fields import set_option
 from .history import SYSTEM_ROLES, History
 from .protocol import Body, Format, Items, Name, Part
-from .tool_table import INPUT, MAX_TOOLS, Origin, custom_tool, function_tool
+from .tool_table import INPUT, MAX_TOOLS, Origin, custom_tool
 
 TOOL_SEARCH = "tool_search"
 CALLS = ("function_call", "custom_tool_call", "tool_search_call")
@@ -43,13 +44,13 @@ class ResponsesTool(Part):
             raise Refusal(400, f"A tool of type {self.type} has no name. Add one.", "tools")
         if self.type == "function":
             origin = Origin(self.name, "function", namespace)
-            tool = function_tool(self.name, self.description, self.parameters, self.strict)
+            tool = Tool.function(self.name, self.description, self.parameters, self.strict)
         elif self.type == "custom":
             origin = Origin(self.name, "custom", namespace)
             tool = custom_tool(self.name, self.description, self.format)
         elif self.type == TOOL_SEARCH and self.execution == "client":
             origin = Origin(TOOL_SEARCH, "tool_search")
-            tool = function_tool(TOOL_SEARCH, self.description, self.parameters, False)
+            tool = Tool.function(TOOL_SEARCH, self.description, self.parameters, False)
         else:
             history.leave_out("Built-in tools", self.type)
             return []

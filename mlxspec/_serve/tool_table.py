@@ -92,11 +92,6 @@ class ToolTable:
         return f"You can now call this tool: {text}"
 
 
-def function_tool(name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None) -> Tool:
-    tool = Tool(name, description or "", strict=bool(strict))
-    return replace(tool, parameters=parameters) if parameters else tool
-
-
 def custom_tool(name: str, description: str | None, form: dict[str, Any] | None) -> Tool:
     """`form` may hold a grammar for the text. The model is shown it, but is not held to it."""
     grammar = (form or {}).get("grammar", form)

@@ -43,7 +43,7 @@ def server(tmp_path_factory, recorded):
     write_json(folder / "tokenizer_config.json", settings | {"chat_template": "{{ messages[0].content }}"})
     write_json(folder / "generation_config.json", {"do_sample": True, "temperature": 100})
     flags = ["--max-context", CONTEXT, "--chat-template", folder / "other.jinja", "--prompt-cache-bytes", "1GiB"]
-    with serving(folder, folder, "--backend", "stock", "--method", "none", *flags) as running:
+    with serving(folder, folder, "--backend", "stock", "--method", "none", "--sampling", "greedy", *flags) as running:
         yield running
 
 

@@ -11,7 +11,7 @@ from support.oracles import script
 
 import mlxspec
 from mlxspec._chat.events import End
-from mlxspec._cli.serve import _mention_sampling
+from mlxspec._serve import server
 from mlxspec._serve.models import ServedModel
 from mlxspec._serve.openai_chat import ChatBody, CompletionBody
 from mlxspec._serve.served_reply import open_reply
@@ -164,11 +164,16 @@ def test_a_typed_flag_wins_over_the_models_sampling(cli, folder):
 
 
 @pytest.mark.parametrize(
-    ("settings", "is_said"), [({}, True), ({"sampling": "model"}, False), ({"temp": 0.5}, False)], ids=str
+    ("flags", "temp", "said"),
+    [([], 50, "--temp 50.0 --top-k 20."), (["--temp", 0.5], 0.5, "--top-k 20."), (["--sampling", "greedy"], 0, None)],
+    ids=str,
 )
-def test_serve_says_when_the_model_recommends_otherwise(folder, notices, settings, is_said):
-    _mention_sampling(mlxspec.load(folder, backend="stock", **settings)._core)
-    assert ("recommends --temp 50.0 --top-k 20. Pass --sampling model" in notices.text) == is_said
+def test_serve_samples_as_the_model_recommends_and_says_so(folder, cli, monkeypatch, flags, temp, said):
+    cores = []
+    monkeypatch.setattr(server, "serve", lambda models, *_: cores.append(models[0].load()))
+    outcome = cli("serve", "--model", folder, "--backend", "stock", "--port", 0, *flags)
+    assert opened(mlxspec.Engine(*cores)).request.options.temp == temp
+    assert (f"the model's own: {said or ''}" in outcome.err) == bool(said)
 
 
 def test_a_missing_or_broken_recommendation_is_named(tmp_path, notices):
