@@ -210,7 +210,7 @@ class Writer(ABC):
     @staticmethod
     def error(refusal: Refusal) -> Json:
         message = str(refusal)
-        code = None
+        code = "model_not_found" if (refusal.status, refusal.field) == (404, "model") else None
         if isinstance(refusal, ContextRefusal):
             # LiteLLM, and so aider, looks for this sentence and ignores the code.
             message = f"This model's maximum context length is {refusal.limit} tokens. {message}"

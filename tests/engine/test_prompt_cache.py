@@ -420,6 +420,13 @@ def test_prompts_that_are_not_used_expire_at_a_start_and_while_a_server_idles(lo
     assert not folder.files()
 
 
+def test_the_user_is_told_once_that_prompts_are_kept(load, folder, notices):
+    core = load("llama", method="none")
+    for _ in range(2):
+        filled(core, CacheFolder(folder.path), [])
+        assert notices.text.count(f"Prompts are kept on disk, in {folder.path}") == 1
+
+
 def test_backups_leave_out_the_prompts_and_nothing_else(load, folder, monkeypatch):
     folder.create()
     (folder.path / "mine.txt").touch()

@@ -124,7 +124,8 @@ def test_the_list_of_models_gives_a_folder_by_its_name(server, tmp_path):
     entries = server.http.get("/v1/models").json()["data"]
     assert [(entry["id"], entry["root"]) for entry in entries] == [(n, str(tmp_path / n)) for n in ("small", "large")]
     assert server.http.get(f"/v1/models/{tmp_path}/large").json() == entries[1]
-    assert server.http.get("/v1/models/nope").status_code == 404
+    unknown = server.http.get("/v1/models/nope")
+    assert (unknown.status_code, unknown.json()["error"]["code"]) == (404, "model_not_found")
 
 
 def test_models_with_one_name_are_told_apart(tmp_path, monkeypatch):

@@ -347,12 +347,3 @@ def test_the_server_is_private_and_outlives_ctrl_c_but_not_launch(cli, checkpoin
             process.kill()
     os.kill(started["pid"], signal.SIGTERM)
     until(lambda: not listens(url))
-
-
-def test_it_says_once_that_it_keeps_prompts(checkpoint, capfd):
-    choice = run.ServerChoice(Address("127.0.0.1", 0, None), False, str(checkpoint("llama")), None, "model", {})
-    said = []
-    for _ in range(2):
-        run.launch("claude", [], choice)
-        said.append(capfd.readouterr().err.count("Prompts are kept on disk"))
-    assert said == [1, 0]

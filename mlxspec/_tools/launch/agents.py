@@ -37,5 +37,7 @@ AGENTS = {
         r"--oss|--cloud|--remote|(-c|--config=)?(model_providers?|model_providers\.mlxspec(\.base_url)?) *",
     ),
     "opencode": Agent("opencode", "npm install -g opencode-ai", opencode.configure, "attach|--attach"),
-    "aider": Agent("aider", "uv tool install --python 3.12 aider-chat", aider.configure, "--model-s[a-z-]*"),
+    "aider": Agent(
+        "aider", "uv tool install --python 3.12 aider-chat", aider.configure, "--model-s[a-z-]*|--no-verify-ssl"
+    ),
 }
