@@ -59,6 +59,7 @@ class ReplyKeywords(TypedDict, total=False):
 
 class CallKeywords(ReplyKeywords, total=False):
     method: Method | None
+    images: Sequence[Any] | None  # Each is a path, a file's bytes or a Pillow image.
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool | None

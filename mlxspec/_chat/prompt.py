@@ -1,8 +1,8 @@
 """From what the user gave to token ids."""
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from numbers import Integral
@@ -12,7 +12,9 @@ from .._decode.prompt import Prompt
 from .._decode.vocabulary import Spelling, common_prefix_length
 from .._errors import ContextLengthError, MlxspecError, OptionError, log
 from .._options import Options
-from . import history
+from .._vision.image import Allowance, Image
+from .._vision.sight import Sight
+from . import history, images
 from .control_tokens import SEAM
 from .template import ChatTemplate
 from .tools import Json, Tool
@@ -44,6 +46,8 @@ class EncodedPrompt(Prompt):
     settings: Json = field(default_factory=dict)  # These are the template's variables.
     text: str = ""
     in_reasoning: bool = False  # If so, the prompt has opened the model's reasoning.
+    text_tokens: list[int] = field(default_factory=list)  # These spell `text`, with one placeholder for each image.
+    growth: dict[int, int] = field(default_factory=dict)  # The placeholder at each of these places grew by so many.
 
     @property
     def is_chat(self) -> bool:
@@ -56,13 +60,16 @@ class EncodedPrompt(Prompt):
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, vocab_size: int, template_source: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, vocab_size: int, template_source: str | None = None, sight: Sight | None = None
+    ) -> None:
         """`template_source` is a chat template to use in place of the tokenizer's."""
         self.tokenizer = tokenizer
         self.spelling = Spelling(tokenizer)
         self.has_template = template_source is not None or tokenizer.has_chat_template
         self._vocab_size = vocab_size
         self._template_source = template_source
+        self._sight = sight
         self._warned_of_thinking = False
 
     @cached_property
@@ -87,7 +94,7 @@ class PromptEncoder:
             )
         if tools and not encoded.is_chat:
             raise OptionError("tools", "are described by the chat template, which this prompt skips. Give messages.")
-        self.check(encoded.tokens, context_length)
+        self.check(encoded.text_tokens or encoded.tokens, context_length)
         self._check_thinking(encoded, options)
         return encoded
 
@@ -105,7 +112,8 @@ class PromptEncoder:
 
         They are after the system prompt and tools, for another conversation; at the last question, since templates
         rewrite everything after it once a new one comes; and after the last message, for the next step of a tool
-        loop. Each is found by rendering such a later prompt, so no template needs a rule of its own.
+        loop. Each is found by rendering such a later prompt, so no template needs a rule of its own. If the last
+        message has an image, one more is before that, for the same text with another image.
         """
         tokens = prompt.tokens
         if not prompt.is_chat:
@@ -119,9 +127,13 @@ class PromptEncoder:
             [*messages, LATER_CALL, LATER_RESULT],
         ]
         offsets: list[int] = []
-        for offset in sorted(self._shared_tokens(prompt, other) - BOUNDARY_MARGIN for other in later):
+        for offset in sorted(_boundary(prompt, self._shared_tokens(prompt, other)) for other in later):
             if offset >= (offsets[-1] + MIN_BOUNDARY_GAP if offsets else 1):
                 offsets.append(offset)
+        if prompt.images.spans and images.numbers(prompt.messages[-1:]):
+            before_image = prompt.images.spans[-1].start - BOUNDARY_MARGIN
+            if all(abs(before_image - offset) >= MIN_BOUNDARY_GAP for offset in (0, *offsets)):
+                insort(offsets, before_image)
         return offsets
 
     def _shared_tokens(self, prompt: EncodedPrompt, messages: list[Json]) -> int:
@@ -137,11 +149,11 @@ class PromptEncoder:
         first_character = first_token = 0
         if starts:
             ids = set(control.ids.values())
-            offsets = (offset for offset, token in enumerate(prompt.tokens) if token in ids)
+            offsets = (offset for offset, token in enumerate(prompt.text_tokens) if token in ids)
             first_character = starts[-1]
             first_token = next(islice(offsets, len(starts) - 1, None), 0)
         rest = self._tokenize(prompt.text[first_character:cut], at_start=first_character == 0)
-        return first_token + common_prefix_length(rest, prompt.tokens[first_token:])
+        return first_token + common_prefix_length(rest, prompt.text_tokens[first_token:])
 
     def _encode_text(self, text: str, options: Options, context_length: int) -> EncodedPrompt:
         if options.system_prompt is not None:
@@ -158,7 +170,10 @@ class PromptEncoder:
                 "This model has no chat template. Give it plain text, or use its instruction-tuned version."
             )
         if options.ignore_chat_template:
-            raise OptionError("ignore_chat_template", "cannot be used with messages. Leave it out, or give plain text.")
+            raise OptionError("ignore_chat_template", "takes neither messages nor images. Leave it out, or give text.")
+        messages, given = images.marked(messages)
+        if given:
+            self._seeing().require()
         if options.system_prompt is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": options.system_prompt}, *messages]
         family = self.template.family
@@ -166,7 +181,7 @@ class PromptEncoder:
         if options.thinking is not None or options.thinking_is_off:
             settings = family.thinking_settings(not options.thinking_is_off)
         settings |= options.chat_template_config or {}
-        text = self.template.render(messages, tools, settings)
+        text, shown = self.template.render_with_images(messages, tools, settings)
         in_reasoning = False
         if markers := family.reasoning:
             if settings.get("continue_final_message"):
@@ -176,7 +191,23 @@ class PromptEncoder:
                 text += markers.before_end + markers.end + markers.after_end
                 in_reasoning = False
         self._check_text(text, context_length)
-        return EncodedPrompt(self._tokenize(text), messages, tools, settings, text, in_reasoning)
+        tokens = self._tokenize(text)
+        encoded = EncodedPrompt(tokens, messages, tools, settings, text, in_reasoning, tokens)
+        return self._with_images(encoded, [given[number] for number in shown], context_length) if given else encoded
+
+    def _seeing(self) -> Sight:
+        if self._sight is None:
+            raise MlxspecError("Images cannot be used here. Give only text.")
+        return self._sight
+
+    def _with_images(self, prompt: EncodedPrompt, shown: list[Image], context_length: int) -> EncodedPrompt:
+        allowance = Allowance()
+        for image in shown:
+            allowance.spend(image)
+        tokens, spans, growth = self._seeing().placed(prompt.tokens, shown)
+        if len(tokens) >= context_length:
+            raise _too_long(len(tokens), context_length)
+        return replace(prompt, tokens=tokens, images=spans, growth=growth)
 
     def _tokenize(self, text: str, at_start: bool = True) -> list[int]:
         """No token spans a seam."""
@@ -222,6 +253,12 @@ class PromptEncoder:
             self._warned_of_thinking = True
             reason = "this model does not reason" if prompt.is_chat else "the prompt is not given to a chat template"
             log.warning(f"Thinking and its budget have no effect, because {reason}.")
+
+
+def _boundary(prompt: EncodedPrompt, shared: int) -> int:
+    """The boundary for a later prompt that shares so many text tokens. Inside an image, it would need that again."""
+    offset = shared + sum(grown for place, grown in prompt.growth.items() if place < shared) - BOUNDARY_MARGIN
+    return next((span.end for span in prompt.images.spans if span.start < offset < span.end), offset)
 
 
 def _too_long(tokens: int, limit: int, about: str = "") -> ContextLengthError:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from .._errors import MlxspecError, brief
-from . import families, history
+from . import families, history, images
 from .call_writer import to_json
 from .control_tokens import ControlTokens
 from .scanner import compiled
@@ -42,6 +42,10 @@ class ChatTemplate:
 
     def render(self, messages: list[Json], tools: Sequence[Tool], settings: Json) -> str:
         """The prompt, with a seam in each control token that is only text. `settings` are the template's variables."""
+        return self.render_with_images(messages, tools, settings)[0]
+
+    def render_with_images(self, messages: list[Json], tools: Sequence[Tool], settings: Json) -> tuple[str, list[int]]:
+        """The same, with the numbers of the images' marks in the order that the prompt has them."""
         try:
             return self._render(messages, tools, settings)
         except Exception as error:  # A template can raise anything.
@@ -57,7 +61,8 @@ class ChatTemplate:
         distances = {level: abs(EFFORTS.index(level) - EFFORTS.index(effort)) for level in self._efforts}
         return {"reasoning_effort": min(distances, key=distances.__getitem__)}
 
-    def _render(self, messages: list[Json], tools: Sequence[Tool], settings: Json) -> str:
+    def _render(self, messages: list[Json], tools: Sequence[Tool], settings: Json) -> tuple[str, list[int]]:
+        shown: list[int] = []
         continues = bool(settings.get("continue_final_message"))
         if all(isinstance(message.get("content") or "", str) for message in messages):
             messages = [history.usual_form(message) for message in messages]
@@ -67,11 +72,16 @@ class ChatTemplate:
             messages = self._history(self._instructed(messages, described) if tools else messages)
             if described and self._describes_tools:
                 settings = settings | {"tools": described}
+            shown = images.numbers(messages)
+            messages = images.as_parts(messages)
         else:
             messages = self.control.as_text(messages)
-        return self.family.repair(self._apply(messages, settings))
+        return self.family.repair(self._apply(messages, settings)), shown
 
     def _apply(self, messages: list[Json], settings: Json) -> str:
+        return self._apply_as_given(list(map(_in_parts, messages)) if self._wants_parts else messages, settings)
+
+    def _apply_as_given(self, messages: list[Json], settings: Json) -> str:
         settings = {"add_generation_prompt": True, **settings, "tokenize": False}
         tokenizer = self._tokenizer
         if self._replacement is not None:
@@ -117,6 +127,8 @@ class ChatTemplate:
 
     def _history(self, messages: list[Json]) -> list[Json]:
         messages = history.paired(messages)
+        if images.numbers(messages):
+            messages = images.moved_to_user(messages, self._roles_without_images)
         has_calls = any("tool_calls" in message for message in messages)
         if has_calls and not self._writes_calls:
             messages = [self._with_calls_in_content(message) for message in messages]
@@ -161,6 +173,24 @@ class ChatTemplate:
         return self.family.is_native and "probe_result" in self._probe(messages)
 
     @cached_property
+    def _roles_without_images(self) -> list[str]:
+        """Templates refuse or drop the images of a system prompt or a reply, and some those of a tool's result."""
+        text = {"type": "text", "text": "probe_result"}
+        contents = [text], [text, {"type": "image", "image": "probe_image"}]
+        without, shown = (self._probe([QUESTION, CALL, RESULT | {"content": parts}]) for parts in contents)
+        in_results = not self._writes_results or (shown not in ("", without) and "probe_image" not in shown)
+        return ["system", "assistant"] if in_results else ["system", "assistant", "tool"]
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some templates for images take only a list of parts, and leave out a content that is text."""
+        try:
+            as_text, in_parts = (self._apply_as_given([each], {}) for each in (QUESTION, _in_parts(QUESTION)))
+        except Exception:
+            return False
+        return QUESTION["content"] in in_parts and QUESTION["content"] not in as_text
+
+    @cached_property
     def _takes_system_message(self) -> bool:
         return "probe_system" in self._probe([{"role": "system", "content": "probe_system"}, QUESTION])
 
@@ -174,6 +204,11 @@ class ChatTemplate:
         if self.family.efforts or "reasoning_effort" not in self.source:
             return self.family.efforts
         return [level for level in EFFORTS if self._probe([QUESTION], reasoning_effort=level, enable_thinking=True)]
+
+
+def _in_parts(message: Json) -> Json:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _source(tokenizer: Any) -> str:

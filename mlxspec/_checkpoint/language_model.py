@@ -17,7 +17,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from .._errors import MlxspecError, OptionError, brief
 from .._model.config import Config, text_config
 from .._views import view
-from . import files, layout
+from . import files, idefics3, layout
 from .files import read_config
 from .tokenizer import open_tokenizer
 
@@ -36,6 +36,8 @@ class LanguageModel:
 
 def stock_classes(config: Config) -> tuple[Any, Any]:
     """Returns mlx-lm's model class and arguments class for a config. mlx-lm has no public function for this."""
+    if config.get("model_type") in idefics3.MODEL_TYPES:
+        return idefics3.Model, idefics3.ModelArgs
     return utils._get_classes(config)
 
 
@@ -102,7 +104,7 @@ def _as_mlx_lm_expects(folder: Path, shards: list[Path]) -> Iterator[Path]:
 
 def _load_model(folder: Path, trust_remote_code: bool) -> tuple[nn.Module, Config]:
     try:
-        return utils.load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
+        return utils.load_model(folder, lazy=True, get_model_classes=stock_classes, trust_remote_code=trust_remote_code)
     except ValueError:
         # mlx-lm refuses tensors that it has no place for, and only some of its families drop a draft head's.
         return utils.load_model(

@@ -20,6 +20,8 @@ CODE = ["*.py"]
 SHARDS = "model*.safetensors"
 SIDE_FILE = "mtp.safetensors"  # mlx-lm loads only model*.safetensors, so it never sees the head that we write here.
 SIDE_FILES = ["mtp*.safetensors", "mtp/*.safetensors", "*/mtp*.safetensors"]
+TOWER_FILE = "vision.safetensors"  # The same holds for the vision tower that we write here.
+TOWER_FILES = ["*vision*.safetensors", "*/*vision*.safetensors"]
 # transformers names a copy of the weights in another float type like model.fp16.safetensors.
 VARIANT = re.compile(r"model(-\d+-of-\d+)?\.(?!safetensors)\w+(-\d+-of-\d+)?\.safetensors")
 # Draft heads that are stored among a target's tensors have names like these.

@@ -3,10 +3,13 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from .._model.images import NO_IMAGES, PromptImages
+
 
 @dataclass(frozen=True)
 class Prompt:
-    tokens: list[int]
+    tokens: list[int]  # An image's rows have ids above the vocabulary.
+    images: PromptImages = field(default=NO_IMAGES, kw_only=True)
     # These are the offsets from which a later prompt is likely to go on differently.
     checkpoints: Collection[int] = field(default=(), kw_only=True)
 

@@ -62,6 +62,7 @@ class Request:
         """`sequence` may already hold the start of the prompt."""
         self.status = Status.PREFILLING
         self.sequence = sequence
+        sequence.show(self.prompt.images)
         if not self.started_at:
             self.started_at = time.perf_counter()
             self.cached_tokens = sequence.cache.length

@@ -13,6 +13,7 @@ from typing import Any, Self, Unpack
 import mlx.core as mx
 from pydantic import BaseModel
 
+from .._chat.images import attached
 from .._chat.prompt import PromptInput
 from .._chat.result import Chunk, Result
 from .._chat.tools import Toolset
@@ -130,6 +131,8 @@ class Engine:
         core = self._core
         changes = dict(keywords)
         toolset = Toolset.of(*(changes.pop(name, None) for name in ("tools", "tool_choice", "parallel_tool_calls")))
+        if (images := changes.pop("images", None)) is not None:
+            prompt = attached(prompt, images)
         options = core.defaults.updated(changes)
         core.require_possible(options)
         return core.open(prompt, options, toolset)

@@ -24,6 +24,7 @@ class ImageRules:
 
     filler: int = 0  # The network is given this id for them, which matters to embeddings that single layers have.
     bidirectional: bool = False  # In sliding-window layers, the rows of an image see each other.
+    bidirectional_everywhere: bool = False  # They do so in the other layers too.
     # With these, a position has three axes: time, row and column. Each turns this many of the rotary frequencies.
     rope_sections: tuple[int, ...] = ()
 
@@ -55,6 +56,7 @@ class ImageSpan:
 class PromptImages:
     spans: Sequence[ImageSpan] = ()
     rules: ImageRules = ImageRules()
+    tower_bytes: int = 0  # The tower's weights, which stay loaded from then on, and its pass over the largest image.
 
 
 NO_IMAGES = PromptImages()
@@ -97,14 +99,16 @@ class PassImages:
             corner_shift += span.shift
         return [mx.array(axis) for axis in positions]
 
-    def window_mask(self, past: int, window: int) -> mx.array:
-        """[rows, past + rows]: a causal sliding window, in which an image's rows also see its later rows."""
+    def mask(self, past: int, window: int | None) -> mx.array | None:
+        """[rows, past + rows]: a causal mask, but an image's rows see its later rows too. None means that none does."""
+        if not (self.embeddings and (self.rules.bidirectional if window else self.rules.bidirectional_everywhere)):
+            return None
         rows = np.arange(self.start, self.end)
         last_seen = rows.copy()
         for span in self.embeddings:
             last_seen[self._overlap(span)[0]] = span.end - 1
         keys = mx.arange(self.start - past, self.end)
-        return (keys <= mx.array(last_seen)[:, None]) & (keys > mx.array(rows - window)[:, None])
+        return (keys <= mx.array(last_seen)[:, None]) & (keys > mx.array(rows - (window or self.end))[:, None])
 
 
 class SequenceImages:

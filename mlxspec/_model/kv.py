@@ -138,6 +138,8 @@ class _FullAttention(_AttentionCache):
     def make_mask(self, rows: int, window_size: int | None = None, return_array: bool = False) -> Any:
         if tree := context.current_tree():
             return tree.mask(self.offset, window_size)
+        if (images := context.current_images()) and (mask := images.mask(self.offset, window_size)) is not None:
+            return mask
         return create_attention_mask(rows, self.offset, return_array, window_size)
 
     def size(self) -> int:
@@ -314,8 +316,8 @@ class WindowCache(_AttentionCache, StateCache):
             window = min(window, self.max_size)
         if tree := context.current_tree():
             return tree.mask(past, window)
-        if (images := context.current_images()) and images.embeddings and images.rules.bidirectional:
-            return images.window_mask(past, window)
+        if (images := context.current_images()) and (mask := images.mask(past, window)) is not None:
+            return mask
         if past + rows > window or (return_array and rows > 1):
             return create_causal_mask(rows, past, window_size=window)
         return "causal" if rows > 1 else None

@@ -1,0 +1,1 @@
+"""From an image's bytes to its embeddings. The packages of the extra `vision` are imported only for an image."""
