@@ -13,7 +13,7 @@ LAYERS = [
     ["_resolve"],
     ["_engine"],
     ["_chat"],
-    ["_control", "_drafters"],
+    ["_control", "_drafters", "_vision"],
     ["_decode"],
     ["_checkpoint"],
     ["_model", "_backends"],

@@ -29,14 +29,23 @@ def numbers(messages: list[Json]) -> list[int]:
     return [int(number) for message in messages for number in NUMBERED_MARK.findall(message["content"])]
 
 
+def as_part(given: str | Image) -> Json:
+    return {"type": "text", "text": given} if isinstance(given, str) else {"type": "image", "image": given}
+
+
+def question(*parts: str | Image) -> Json:
+    """A user's message."""
+    is_text = len(parts) == 1 and isinstance(parts[0], str)
+    return {"role": "user", "content": parts[0] if is_text else list(map(as_part, parts))}
+
+
 def attached(text: Any, images: Any) -> list[Json]:
     """A question about images, which come before it, as the families' publishers advise."""
     if not isinstance(text, str):
         raise OptionError("images", "go with a prompt that is text. In messages, give each image as a content part.")
     if isinstance(images, str | bytes | bytearray) or not isinstance(images, Iterable):
         images = [images]
-    parts: list[Json] = [{"type": "image", "image": Image.of(image)} for image in images]
-    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}]
+    return [question(*map(Image.of, images), text)]
 
 
 def _parts(message: Json) -> list[Any]:
@@ -98,7 +107,7 @@ def as_parts(messages: list[Json], part: Callable[[int], Json] = lambda _: {"typ
 
     def parts(text: str) -> list[Json]:
         pieces = enumerate(NUMBERED_MARK.split(text))  # Texts and numbers take turns.
-        return [part(int(piece)) if at % 2 else {"type": "text", "text": piece} for at, piece in pieces if piece]
+        return [part(int(piece)) if at % 2 else as_part(piece) for at, piece in pieces if piece]
 
     return [each | {"content": parts(each["content"])} if MARK in each["content"] else each for each in messages]
 

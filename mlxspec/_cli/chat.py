@@ -1,5 +1,6 @@
 """`mlxspec chat`."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from .._config import LoadConfig
@@ -9,6 +10,7 @@ from .generate import Colour
 
 if TYPE_CHECKING:
     from .._engine.core import EngineCore
+    from .._vision.image import Image
 
 
 @flags.with_flags(flags.MODELS, flags.REPLY, flags.CACHE)
@@ -27,22 +29,24 @@ def chat(
     converse(mlx_lm_flags.with_default_template(core) if use_default_chat_template else core, colour)
 
 
-def converse(core: "EngineCore", colour: bool = False) -> None:
-    """Chat with a loaded model until the user leaves."""
+def converse(core: "EngineCore", colour: bool = False, images: Sequence["Image"] = ()) -> None:
+    """Chat with a loaded model until the user leaves. `images` go with the first question."""
     from .._machine import wired_memory
     from .chat_session import ChatSession
 
     if not core.prompts.has_template:
         raise MlxspecError("This model has no chat template. Use `mlxspec generate`, or an instruction-tuned model.")
+    for image in images:
+        core.sight.grid(image)
     with wired_memory():  # Wiring the weights again would delay every reply.
-        ChatSession(core, colour).run()
+        ChatSession(core, colour, images).run()
 
 
-def answer_once(core: "EngineCore", text: str, colour: bool = False) -> None:
+def answer_once(core: "EngineCore", text: str, colour: bool = False, images: Sequence["Image"] = ()) -> None:
     """Answer one prompt: on a terminal as a chat does, and elsewhere as `generate` does."""
     from .chat_session import ChatSession
 
     if terminal.can_redraw() and core.prompts.has_template:
-        ChatSession(core, colour).answer(text)
+        ChatSession(core, colour, images).answer(text)
     else:
-        generate.answer(core, text, colour)
+        generate.answer(core, text, images, colour)

@@ -2,17 +2,20 @@
 
 import re
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from threading import Event
 
+from .._chat.images import question
 from .._chat.result import Chunk, Result, assistant_message
 from .._chat.tools import Json
 from .._engine.conversation import Conversation
 from .._engine.core import EngineCore
 from .._errors import MlxspecError, as_flag
-from . import terminal
+from .._vision.image import Image
+from . import dropped, terminal
 from .chat_input import is_interactive, keys_held, read_turns
 from .reply_view import reply_view
 
@@ -26,6 +29,7 @@ HELP = """\
 
 Enter             Send. A paste is one message.
 Alt-Enter         Start a new line. So does \\ before Enter.
+Drop a file       Show the model an image. A path in backticks stays text.
 Up, Ctrl-R        Recall or search earlier messages
 Ctrl-C            Stop the reply"""
 LEAVING = ("/bye", "/exit", "/quit", "q", "exit", "quit")
@@ -33,9 +37,11 @@ LIKE_A_COMMAND = re.compile(r"/[a-z]+( \w+)?")
 
 
 class ChatSession:
-    def __init__(self, core: EngineCore, colour: bool = False) -> None:
+    def __init__(self, core: EngineCore, colour: bool = False, images: Sequence[Image] = ()) -> None:
+        """`images` go with the first question."""
         self._conversation = Conversation(core)
         self._colour = colour
+        self._first_images = images
         self._messages: list[Json] = []
         self._last: Result | None = None
         self._commands: dict[str, Callable[[], None]] = {
@@ -59,18 +65,29 @@ class ChatSession:
                 _tell(f"{turn} is not a command. /help lists them.")
             elif turn:
                 try:
-                    self.answer(turn)
+                    self.answer(*self._with_dropped_images(turn))
                 except MlxspecError as error:
                     terminal.say(f"{error.spelled(as_flag)} (/clear starts over.)", "error", "red")
             if turn and is_interactive():
                 print()
 
-    def answer(self, text: str) -> None:
+    def _with_dropped_images(self, turn: str) -> Sequence[str | Image]:
+        parts = dropped.split(turn)
+        paths = [part for part in parts if isinstance(part, Path)]
+        if paths and not self._conversation.core.resolved.can_see:
+            _tell("This model cannot see images, so it gets only the path.")
+            return [turn]
+        for path in paths:
+            _tell(terminal.inert(f"Added the image {path.name}."))
+        return [Image.from_file(part) if isinstance(part, Path) else part for part in parts]
+
+    def answer(self, *parts: str | Image) -> None:
         """The conversation keeps what was shown of a stopped reply, and forgets a question that got none."""
-        messages = [*self._messages, {"role": "user", "content": text}]
+        messages = [*self._messages, question(*self._first_images, *parts)]
         shown = self._stream(messages)
         self._last = None
         if shown:
+            self._first_images = ()
             reasoning = "".join(chunk.reasoning for chunk in shown)
             self._messages = [*messages, assistant_message(reasoning, "".join(chunk.answer for chunk in shown))]
             self._last = shown[-1].result

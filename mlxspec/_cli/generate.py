@@ -6,19 +6,22 @@ import logging
 import os
 import sys
 from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from .._chat.prompt import MAX_CHARACTERS, PromptInput
+from .._chat.images import question
 from .._config import LoadConfig
 from .._decoding import decode
 from .._errors import MlxspecError, log, silenced
 from .._options import MAX_PREDICTION, Options
+from .._vision.image import Image
 from . import flags, mlx_lm_flags, terminal
 
 if TYPE_CHECKING:
+    from .._chat.prompt import PromptInput
     from .._engine.cache_file import CacheFile
     from .._engine.conversation import Conversation
     from .._engine.core import EngineCore
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 NO = ("false", "f", "no", "off", "0")
 CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 Colour = Annotated[bool, Option("--color", "--colour", help="Show accepted draft tokens in green.")]
+Images = Annotated[list[Path] | None, Option("--image", help="A picture for the prompt. Repeat it for several.")]
 Prediction = Annotated[str | None, Option("--prediction", help=Options.model_fields["prediction"].description)]
 PredictionFile = Annotated[Path | None, Option("--prediction-file", help="A file that holds the prediction.")]
 
@@ -34,6 +38,7 @@ PredictionFile = Annotated[Path | None, Option("--prediction-file", help="A file
 def generate(
     config: LoadConfig,
     prompt: Annotated[str, Option("--prompt", "-p", help="The prompt; - reads standard input.")] = "hello",
+    image: Images = None,
     prefill_response: Annotated[str | None, Option(help="The start of the reply, which the model continues.")] = None,
     prompt_cache_file: Annotated[
         Path | None, Option(help="A file from mlx_lm.cache_prompt, whose text the prompt continues.")
@@ -46,7 +51,6 @@ def generate(
     colour: Colour = False,
     as_json: flags.Json = False,
     max_kv_size: mlx_lm_flags.MaxKVSize = None,
-    image: mlx_lm_flags.Image = None,
     quantize_activations: mlx_lm_flags.QuantizeActivations = False,
 ) -> None:
     """Answer one prompt."""
@@ -74,11 +78,14 @@ def generate(
     prediction = _read_prediction(prediction_file) if prediction_file else _unescaped(prediction or "")
     config = config.updated(prediction=prediction)
     text = read_prompt(prompt)
-    request: PromptInput = text
+    images = read_images(image)
+    if images and (prompt_cache_file or ignore_chat_template):
+        raise MlxspecError("--image cannot go with --prompt-cache-file or --ignore-chat-template. Leave that out.")
+    request = _asking(text, images)
     if prefill_response is not None:
         if ignore_chat_template:
             raise MlxspecError("--prefill-response needs the chat template. Without it, add the text to the prompt.")
-        request = [{"role": "user", "content": text}, {"role": "assistant", "content": prefill_response}]
+        request = [question(*images, text), {"role": "assistant", "content": prefill_response}]
         config = config.updated(chat_template_config=(config.options.chat_template_config or {}) | CONTINUED)
     file = CacheFile.read(prompt_cache_file.expanduser()) if prompt_cache_file else None
     if file:
@@ -114,6 +121,18 @@ def read_prompt(prompt: str) -> str:
     return _standard_input() if prompt == "-" else _unescaped(prompt)
 
 
+def read_images(paths: list[Path] | None) -> list[Image]:
+    """They are checked here, before a model is loaded for them."""
+    images = [Image.from_file(path) for path in paths or []]
+    for image in images:
+        image.check()
+    return images
+
+
+def _asking(text: str, images: Sequence[Image]) -> "PromptInput":
+    return [question(*images, text)] if images else text
+
+
 def _unescaped(text: str) -> str:
     """Escapes are read as mlx-lm reads them."""
     return text.replace("\\n", "\n").replace("\\t", "\t")
@@ -131,14 +150,16 @@ def _read_prediction(path: Path) -> str:
     return decode(data).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def answer(core: "EngineCore", text: str, colour: bool = False, as_json: bool = False) -> None:
+def answer(core: "EngineCore", text: str, images: Sequence[Image], colour: bool = False, as_json: bool = False) -> None:
     """Stream a loaded model's reply to standard output, and its figures to standard error."""
     from .._engine.conversation import Conversation
 
-    _reply(Conversation(core), text, colour, as_json)
+    _reply(Conversation(core), _asking(text, images), colour, as_json)
 
 
-def _reply(conversation: "Conversation", prompt: PromptInput, colour: bool, as_json: bool, quiet: bool = False) -> None:
+def _reply(
+    conversation: "Conversation", prompt: "PromptInput", colour: bool, as_json: bool, quiet: bool = False
+) -> None:
     with terminal.progress_bar("Reading the prompt") as progress:
         for chunk in conversation.stream(prompt) if quiet else conversation.stream(prompt, progress):
             if not as_json:
@@ -150,6 +171,8 @@ def _reply(conversation: "Conversation", prompt: PromptInput, colour: bool, as_j
 
 
 def _standard_input() -> str:
+    from .._chat.prompt import MAX_CHARACTERS
+
     data = sys.stdin.buffer.read(MAX_CHARACTERS + 1)
     if len(data) > MAX_CHARACTERS:
         raise MlxspecError(f"Standard input has more than {MAX_CHARACTERS:,} bytes. Shorten the prompt.")

@@ -39,9 +39,6 @@ MaxKVSize = Annotated[
         "To save memory, use --kv-bits 8 or --max-context.",
     ),
 ]
-Image = Annotated[
-    str | None, _refused("--image", because="mlxspec runs only a model's text part. For images, use mlx_lm.generate.")
-]
 QuantizeActivations = Annotated[
     bool,
     _refused(

@@ -22,6 +22,7 @@ def run(
     config: LoadConfig,
     model: Annotated[str, Argument(help="A short name such as qwen3.6-27b, a Hub id or a folder.")],
     prompt: Annotated[str | None, Argument(help="Answer this and exit; - reads standard input.")] = None,
+    image: generate.Images = None,
     yes: Annotated[bool, Option("--yes", "-y", help="Download without asking.")] = False,
     colour: generate.Colour = False,
     as_json: flags.Json = False,
@@ -30,6 +31,7 @@ def run(
     if as_json and prompt is None:
         raise MlxspecError("--json needs a prompt. Give one after the model's name.")
     text = None if prompt is None else generate.read_prompt(prompt)
+    images = generate.read_images(image)
     from .._checkpoint.generation_config import recommended_sampling
     from .._engine.opening import open_core
     from .._resolve.route import resolve
@@ -39,11 +41,11 @@ def run(
         resolved = replace(resolved, config=resolved.config.updated(sampling="greedy"))
     core = open_core(resolved)
     if text is None:
-        chat.converse(core, colour)
+        chat.converse(core, colour, images)
     elif as_json:
-        generate.answer(core, text, as_json=True)
+        generate.answer(core, text, images, as_json=True)
     else:
-        chat.answer_once(core, text, colour)
+        chat.answer_once(core, text, colour, images)
 
 
 def _ask(route: "Route", yes: bool) -> bool:

@@ -32,6 +32,7 @@ from .._model.cache import KVQuantization
 from .._model.model import Model
 from .._model.parts import recast
 from .._options import Options
+from .._vision.sight import Sight
 from . import overflow
 from .resolved import Resolved
 from .stream import ReplyStream
@@ -87,8 +88,12 @@ class EngineCore:
         self._auto_lookup = lookup.ngram(lookup.Replies())
 
     @cached_property
+    def sight(self) -> Sight:
+        return Sight(self.source, self.target.backend, self.resolved.fetch_tower)
+
+    @cached_property
     def prompts(self) -> PromptEncoder:
-        return PromptEncoder(self.tokenizer, self.target.vocab_size, self.chat_template)
+        return PromptEncoder(self.tokenizer, self.target.vocab_size, self.chat_template, self.sight)
 
     @cached_property
     def rules(self) -> ReplyRules:

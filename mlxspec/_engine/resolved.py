@@ -1,4 +1,4 @@
-"""What a name was resolved to. It is all that opening an engine needs, and everything in it is on this machine."""
+"""What a name was resolved to. It is all that opening an engine needs, and text needs nothing more."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +8,7 @@ import mlx.core as mx
 from .._checkpoint.language_model import LanguageModel
 from .._config import LoadConfig
 from .._drafters.loading import LocalDrafter
+from .._vision.sight import FetchTower
 from .memory import MemoryNeeds
 
 
@@ -20,6 +21,8 @@ class Resolved:
     drafters: tuple[LocalDrafter, ...] = ()  # The first of these that loads is used.
     memory: MemoryNeeds | None = None  # This is None where the config does not tell.
     ranks: mx.distributed.Group | None = None  # The target is split between these processes.
+    can_see: bool = False
+    fetch_tower: FetchTower | None = None  # It is called at the first image, if the target's own files have no tower.
 
     @property
     def is_cast_by_us(self) -> bool:

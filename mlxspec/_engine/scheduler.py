@@ -89,6 +89,7 @@ class Scheduler:
     def close(self) -> None:
         """Write the prompt cache to its disk, if it has one, and give back its memory."""
         self.cache.close()
+        self.memory.claims.pop(self, None)
         self.memory.caches = [cache for cache in self.memory.caches if cache is not self.cache]
 
     @property
@@ -143,6 +144,8 @@ class Scheduler:
         # The cache is asked only now, since a prompt that starts the same way may have been prefilled meanwhile.
         if request.status is Status.WAITING:
             request.begin_prefill(self._take(request))
+        if tower_bytes := request.prompt.images.tower_bytes:
+            self.memory.claims[self] = tower_bytes
         if not self.memory.make_room(last=self.cache):
             return
         if self._tokens_left(request):

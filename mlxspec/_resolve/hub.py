@@ -166,8 +166,10 @@ class Listing:
         return files.weight_map(self.folder)
 
     def weight_files(self) -> list[str]:
-        """Returns the model's shards, and its head's side files."""
-        return layout.weight_files(self.sizes, self.weight_map()) + layout.side_files(self.sizes)
+        """Returns the model's shards, and the side files of its head and its vision tower."""
+        shards = layout.weight_files(self.sizes, self.weight_map())
+        towers = [name for name in layout.matching(self.sizes, layout.TOWER_FILES) if name not in shards]
+        return shards + layout.side_files(self.sizes) + towers
 
     def missing_bytes(self, names: list[str]) -> int:
         """Returns how much of these files is still to be downloaded."""

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,7 +59,9 @@ def _header(source: hub.Listing, shard: str) -> tuple[SafetensorsFileMetadata, i
         return parse_local_safetensors_file_metadata(scratch.name), files.LENGTH_BYTES + length
 
 
-def _plan(source: hub.Listing, wanted: Callable[[str], bool]) -> tuple[bytes, list[_Span], int]:
+def _plan(
+    source: hub.Listing, wanted: Callable[[str], bool], added: Mapping[str, str] = {}
+) -> tuple[bytes, list[_Span], int]:
     """Returns the header of a file of the wanted tensors, where their bytes are, and how much was read to tell."""
     spans: list[_Span] = []
     entries = {}
@@ -77,6 +79,7 @@ def _plan(source: hub.Listing, wanted: Callable[[str], bool]) -> tuple[bytes, li
                 offsets = [total, total + end - begin]
                 entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": offsets}
                 total += end - begin
+    metadata |= added
     metadata["source"] = f"{source.repo}@{source.commit}"  # A download resumes only if its whole header matches.
     encoded = json.dumps({"__metadata__": metadata} | entries).encode()
     return len(encoded).to_bytes(files.LENGTH_BYTES, "little") + encoded, _merged(spans), header_bytes
@@ -90,10 +93,12 @@ def download_bytes(name: str, wanted: Callable[[str], bool]) -> int:
     return index_bytes + 2 * header_bytes + sum(span.size for span in spans)
 
 
-def fetch_tensors(name: str, wanted: Callable[[str], bool], path: Path, progress: Progress) -> None:
+def fetch_tensors(
+    name: str, wanted: Callable[[str], bool], path: Path, progress: Progress, metadata: Mapping[str, str] = {}
+) -> None:
     """Writes the repository's tensors whose names are `wanted` to one safetensors file, or finishes that file."""
     source = hub.listing(name)
-    header, spans, _ = _plan(source, wanted)
+    header, spans, _ = _plan(source, wanted, metadata)
     total = sum(span.size for span in spans)
     with path.open("a+b") as file:
         done = file.tell() - len(header)
@@ -102,7 +107,7 @@ def fetch_tensors(name: str, wanted: Callable[[str], bool], path: Path, progress
             file.truncate(0)
             file.write(header)
             done = 0
-        hub.require_disk(path, 2 * total - done, "Adding the head", "and run the command again")
+        hub.require_disk(path, 2 * total - done, f"Fetching tensors of {name}", "and run the command again")
         for span in _after(spans, done):
             for chunk in _read(source, span):
                 done += file.write(chunk)

@@ -92,9 +92,8 @@ class Image:
         self._require_small(width, height)
         return width * height
 
-    @property
-    def size(self) -> tuple[int, int]:
-        """Its height and width when upright. It is decoded for this, so that damage shows before a reply begins."""
+    def check(self) -> tuple[int, int]:
+        """Decode it once, so that damage shows before a reply begins. Returns its height and width when upright."""
         if (size := _sizes.get(self.digest)) is None:
             picture = self.decoded()
             if len(_sizes) >= KNOWN_SIZES:

@@ -2,9 +2,9 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -19,12 +19,15 @@ from .stored import StoredTower
 from .tower import Tower
 
 PASS_ROW_BYTES = 300_000  # A tower's pass holds about this much for each of an image's rows.
+TRIAL_SIZE = 512, 512
 SEEING = "Use a model that sees: Qwen 3.5 or later, Gemma 4 or SmolVLM."
+
+FetchTower = Callable[[], StoredTower | None]
 
 
 class Sight:
-    def __init__(self, model: LanguageModel, backend: Backend, fetch: Callable[[], Path] | None = None) -> None:
-        """`fetch` returns a side file with the tower of the model's original, for a conversion that has none."""
+    def __init__(self, model: LanguageModel, backend: Backend, fetch: FetchTower | None = None) -> None:
+        """`fetch` returns the tower of the model's original, for a conversion that has none."""
         self._model = model
         self._backend = backend
         self._fetch = fetch
@@ -41,27 +44,39 @@ class Sight:
     def _find(self) -> StoredTower:
         model = self._model
         if families.of(model.config) is None:
-            raise ImageError(f"{model.name} cannot see images. {SEEING}")
+            raise MlxspecError(f"{model.name} cannot see images. {SEEING}")
         if model.folder is None:
-            raise ImageError("mlx_lm.load leaves out the vision tower. Give mlxspec the model's name or folder.")
+            raise MlxspecError("mlx_lm.load leaves out the vision tower. Give mlxspec the model's name or folder.")
         if model.ranks:
-            raise ImageError("A model that is split over several machines cannot see images. Run it on one.")
+            raise MlxspecError("A model that is split over several machines cannot see images. Run it on one.")
         found = stored.find(model.folder, model.config)
         if found is None and self._fetch:
             extra.require()
-            found = stored.in_side_file(self._fetch(), model.config)
+            found = self._fetch()
         if found is None:
-            raise ImageError(
+            raise MlxspecError(
                 f"{model.name} cannot see images, as it has no vision tower. "
                 "Convert its original with `mlxspec convert`, which keeps the tower."
             )
         extra.require()
+        with self._explained():
+            found.family.grid(*TRIAL_SIZE)
         return found
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            raise MlxspecError(
+                f"The vision tower of {self._model.name} is incomplete, or does not fit its config: {brief(error)}. "
+                "Download or convert the model again."
+            ) from error
 
     def grid(self, image: Image) -> tuple[int, int]:
         """The height and width of the rows that an image takes. One that cannot be used raises ImageError."""
         family = self.require().family
-        size = image.size
+        size = image.check()
         try:
             return family.grid(*size)
         except ValueError as error:
@@ -96,14 +111,8 @@ class Sight:
         return expanded + tokens[copied:], PromptImages(spans, family.rules, tower_bytes), growth
 
     def _encode(self, image: Image) -> mx.array:
-        with self._lock:
-            try:
-                self._tower = self._tower or Tower(self.require(), self._backend)
-            except (ValueError, TypeError, LookupError) as error:
-                raise MlxspecError(
-                    f"The vision tower of {self._model.name} does not fit its config: {brief(error)}. "
-                    "Download or convert the model again."
-                ) from error
+        with self._lock, self._explained():
+            self._tower = self._tower or Tower(self.require(), self._backend)
         return self._tower.encode(image)
 
 

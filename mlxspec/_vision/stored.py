@@ -34,6 +34,10 @@ class StoredTower:
         paths = {path for path, _, _ in self.places.values()}
         return {name: x for path in paths for name, x in files.read_tensors(path).items() if name in self.places}
 
+    def save(self, path: Path) -> None:
+        """Write a side file, with the tensors as they are. Quantizing them would save little, and blur small print."""
+        mx.save_safetensors(str(path), self.tensors(), metadata(self.family))
+
     @cached_property
     def digest(self) -> bytes:
         """It covers every weight and setting. Making it does no MLX work, so any thread may."""
@@ -94,7 +98,7 @@ def _among(paths: list[Path], family: VisionFamily) -> StoredTower | None:
         tensors = files.header(path).tensors
         with path.open("rb") as file:
             data_start = files.LENGTH_BYTES + int.from_bytes(file.read(files.LENGTH_BYTES), "little")
-        for name in filter(family.tensor_prefix.match, tensors):
+        for name in filter(family.has_tensor, tensors):
             first, end = tensors[name].data_offsets
             places[name] = path, data_start + first, end - first
     return StoredTower(family, places) if places else None

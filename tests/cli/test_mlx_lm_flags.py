@@ -21,7 +21,6 @@ from mlxspec._decode.round import Round
 COMMANDS = {"generate": "generate", "chat": "chat", "server": "serve", "convert": "convert"}
 REFUSED = [
     ("generate", ["--max-kv-size", 0], "--kv-bits"),
-    ("generate", ["--image", "a.png", "b.png"], "mlx_lm.generate"),
     ("generate", ["--quantize-activations"], "Leave it out"),
     ("generate", ["-qa"], "Leave it out"),
     ("chat", ["--max-kv-size", 512], "--max-context"),

@@ -10,6 +10,7 @@ def configure(session: Session) -> AgentSetup:
     metadata = {
         "litellm_provider": "openai",
         "mode": "chat",
+        "supports_vision": endpoint.can_see,
         "max_input_tokens": endpoint.context,
         "max_output_tokens": endpoint.output_tokens,
         "input_cost_per_token": 0,

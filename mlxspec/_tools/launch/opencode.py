@@ -56,6 +56,8 @@ def _provider(endpoint: Endpoint) -> dict[str, Any]:
         "name": endpoint.model,
         "tool_call": True,
         "temperature": False,
+        "attachment": endpoint.can_see,
+        "modalities": {"input": ["text", "image"] if endpoint.can_see else ["text"], "output": ["text"]},
         "limit": {"context": endpoint.context, "output": endpoint.output_tokens},
     }
     options = {

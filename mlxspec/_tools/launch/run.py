@@ -124,7 +124,7 @@ def _reused(running: list[Served], choice: ServerChoice) -> Served:
 
 def _described(served: Served, address: Address, choice: ServerChoice) -> Endpoint:
     context = min(served.context, choice.max_context or served.context)
-    return Endpoint(address, served.model, context, choice.sampling)
+    return Endpoint(address, served.model, context, choice.sampling, served.can_see)
 
 
 def _run(command: list[str], environment: dict[str, str]) -> int:

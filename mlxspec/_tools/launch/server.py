@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
 
@@ -52,6 +53,13 @@ class Served:
     model: str
     context: int
     root: str  # This is a folder's whole path, or else the model's name.
+    can_see: bool = False
+
+    @classmethod
+    def of(cls, entry: dict[str, Any]) -> "Served":
+        """From an entry of /v1/models."""
+        can_see = "image" in entry.get("architecture", {}).get("input_modalities", [])
+        return cls(entry["id"], entry["max_model_len"], entry.get("root", entry["id"]), can_see)
 
     def is_model(self, name: str) -> bool:
         """Whether `name` is this model's id, or any path to its folder."""
@@ -82,7 +90,7 @@ def find(address: Address) -> list[Served]:
     with suppress(ValueError, LookupError, TypeError):
         entries = reply.json()["data"]
         if entries[0]["owned_by"] == "mlxspec":
-            return [Served(entry["id"], entry["max_model_len"], entry.get("root", entry["id"])) for entry in entries]
+            return list(map(Served.of, entries))
     raise stranger
 
 

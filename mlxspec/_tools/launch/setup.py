@@ -31,6 +31,7 @@ class Endpoint:
     model: str
     context: int
     sampling: str  # This is a value of --sampling.
+    can_see: bool = False
 
     @property
     def url(self) -> str:

@@ -33,6 +33,9 @@ class VisionFamily(ABC):
         self.vision_config = config["vision_config"]
         self.processor_settings = processor_settings
 
+    def has_tensor(self, name: str) -> bool:
+        return bool(self.tensor_prefix.match(name))
+
     @property
     def rules(self) -> ImageRules:
         return ImageRules()
