@@ -120,3 +120,8 @@ def test_the_plans_memory_is_within_a_tenth(converted, cli, tokens):
     measured = peak_gb(converted(SMOL["135M"]), tokens)
     print(f"{row['memory_gb']:.3f} GB planned, {measured:.3f} measured")
     assert row["memory_gb"] == pytest.approx(measured, rel=0.1)
+
+
+def test_check_calls_a_fresh_conversion_healthy(converted, cli):
+    outcome = cli("check", "--model", converted(SMOL["360M"]), "--method", "ngram", "-p", "Name three fruits.")
+    assert outcome.status == 0, outcome.out
