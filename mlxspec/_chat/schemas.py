@@ -138,17 +138,26 @@ def simplified(root: Json) -> Json:
     """For templates that read only `type`: references are inlined, and a union with null becomes `nullable`."""
     room = INLINED_SHARE * len(json.dumps(root)) + INLINED_MARGIN
 
-    def visit(schema: Any, inside: tuple[Any, ...]) -> Json:
+    def inlined(schema: Any) -> Iterator[Json]:
+        """Once the room is used up, a reference or a union gives only its first type."""
         nonlocal room
-        branches = []
         is_indirect = isinstance(schema, dict) and not schema.keys().isdisjoint(INDIRECT)
-        for branch in [{"type": "object"}] if is_indirect and room <= 0 else alternatives(schema, root):
-            branches.append(without(branch, "$defs", "definitions"))
-            room -= len(json.dumps(branches[-1])) if is_indirect else 0
+        if is_indirect and room <= 0:
+            first = next(iter(_list(schema, "anyOf") or _list(schema, "oneOf")), schema)
+            name = resolve(first, root).get("type")
+            yield {"type": name if isinstance(name, str) else "object"}
+            return
+        for branch in alternatives(schema, root):
+            branch = without(branch, "$defs", "definitions")
+            yield branch
+            room -= len(json.dumps(branch)) if is_indirect else 0
             if is_indirect and room <= 0:
-                break
+                return
+
+    def visit(schema: Any, inside: tuple[Any, ...]) -> Json:
+        branches = list(inlined(schema))
         kept = [branch for branch in branches if branch.get("type") != "null"] or [{"type": "null"}]
-        node = dict(kept[0])
+        node = kept[0]
         if "type" not in node and (names := types(node, root) - {"null"}):
             node["type"] = min(names)
         if len(kept) < len(branches):

@@ -31,6 +31,7 @@ class ChatTemplate:
         """`replacement` is the source of a template to use in place of the tokenizer's."""
         self._tokenizer = tokenizer
         self._replacement = replacement
+        self._last_described: tuple[Sequence[Tool], list[Json]] = ((), [])
         self.source = replacement or _source(tokenizer)
         self.family = families.choose(self.source, tokenizer, is_replaced=replacement is not None)
         self.control = ControlTokens(tokenizer, self.source + self.family.syntax)
@@ -68,7 +69,7 @@ class ChatTemplate:
             messages = [history.usual_form(message) for message in messages]
             typed = messages[:-1] if continues else messages  # The start of a reply is taken as it is given.
             messages = [self._as_text(message) for message in typed] + messages[len(typed) :]
-            described = self.control.as_text([self._described(tool) for tool in tools if not tool.deferred])
+            described = self._all_described(tools)
             messages = self._history(self._instructed(messages, described) if tools else messages)
             if described and self._describes_tools:
                 settings = settings | {"tools": described}
@@ -105,6 +106,14 @@ class ChatTemplate:
             if markers.end in message["content"]:  # Without this, templates take what comes before it for reasoning.
                 escaped.setdefault("reasoning_content", "")
         return escaped | {"content": self.control.as_text(message["content"], kept)}
+
+    def _all_described(self, tools: Sequence[Tool]) -> list[Json]:
+        """A prompt is rendered several times with the same tools, to find its boundaries."""
+        known, described = self._last_described
+        if known is not tools:
+            described = self.control.as_text([self._described(tool) for tool in tools if not tool.deferred])
+            self._last_described = tools, described
+        return described
 
     def _described(self, tool: Tool) -> Json:
         parameters = self.family.parameters(tool.parameters)

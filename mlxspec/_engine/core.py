@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .._chat.prompt import EncodedPrompt, PromptEncoder, PromptInput
+from .._chat.prompt import SLICE, EncodedPrompt, PromptEncoder, PromptInput
 from .._chat.rules import ReplyRules
 from .._chat.tools import NO_TOOLS, Toolset
 from .._chat.transcript import Transcript
@@ -169,7 +169,11 @@ class EngineCore:
                 "A prediction adds no speed here, since only lookup reads it. "
                 "Use --method auto without a fixed depth, or --method ngram."
             )
-        return [token for token in self.prompts.spelling.encode(options.prediction) if token < self.target.vocab_size]
+        tokens: list[int] = []
+        for start in range(0, len(options.prediction), SLICE):  # A tokenizer takes some 200 bytes for each character.
+            if len(tokens) < self.context_length:  # No reply could reach the rest.
+                tokens += self.prompts.spelling.encode(options.prediction[start : start + SLICE])
+        return [token for token in tokens if token < self.target.vocab_size]
 
     def active_methods(self, options: Options) -> list[DrafterSpec]:
         """Return the methods that may draft. Unless the size is fixed, `auto` adds lookup to a drafter with weights."""
