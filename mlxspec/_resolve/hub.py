@@ -1,4 +1,4 @@
-"""Resolves a path or a Hub id to a local folder, downloading it if need be.
+"""The Hub's repositories and its cache on this disk.
 
 A Hub id is `owner/name`, or `owner/name@revision` for a branch, a tag or a commit.
 """
@@ -7,7 +7,7 @@ import errno
 import glob
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -273,24 +273,14 @@ def cached(name: str) -> Path | None:
     return folder
 
 
-def _listing_or_cached(name: str) -> Listing | Path:
-    """Like mlx-lm, this makes do with the cache when the Hub is off, down or no longer has the repository."""
+def download(name: str, patterns: list[str]) -> Path:
+    """Returns a folder with the repository's small files that match. If the Hub does not answer, the cache will do."""
     try:
-        return listing(name)
+        return listing(name).preview(patterns)
     except MlxspecError:
         if folder := cached(name):
             return folder
         raise
-
-
-def download(name: str, patterns: list[str], quiet: bool = False) -> Path:
-    """Returns a folder that holds those of the repository's files that match. Small ones may come `quiet`ly."""
-    source = _listing_or_cached(name)
-    if isinstance(source, Path):
-        return source
-    if not quiet:
-        source.download_weights(layout.matching(source.sizes, patterns))
-    return source.preview(patterns)
 
 
 def file_names(name: str, folder: Path) -> list[str]:
@@ -301,7 +291,7 @@ def file_names(name: str, folder: Path) -> list[str]:
         return layout.names_in(folder)
 
 
-def _local_folder(name: str) -> Path:
+def local_folder(name: str) -> Path:
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
@@ -311,18 +301,7 @@ def _local_folder(name: str) -> Path:
     raise MlxspecError(f"{name} is a file. Give the folder that holds the model's config.json.")
 
 
-def fetch(name: str, check: Callable[[Path, int], None] = lambda folder, size: None, with_code: bool = False) -> Path:
-    """Returns the model's folder. `check` sees it and its weights' size before their download, and may refuse."""
-    source = _local_folder(name) if is_local(name) else _listing_or_cached(name)
-    if isinstance(source, Path):
-        check(source, sum(path.stat().st_size for path in files.weight_files(source) if path.exists()))
-        return source
-    folder = source.download(source.small_files(with_code))
-    shards = layout.weight_files(source.sizes, source.weight_map())
-    check(folder, sum(source.sizes[shard] for shard in shards))
-    source.download_weights(source.weight_files())
-    source.use_offline()
-    return folder
+fetch = local_folder
 
 
 def require_disk(place: Path, needed: int, task: str, alternative: str) -> None:

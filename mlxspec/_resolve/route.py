@@ -28,7 +28,7 @@ from .drafting import Chooser, Drafting
 from .fit import chips
 from .fit.fit import DEFAULT_CONTEXT, Fit, preferred_widths, stored_quantization
 from .fit.footprint import Footprint, with_float_layers
-from .sources import Step, Supply
+from .supply import Step, Supply, find
 
 UNITS = {"GB": 10**9, "MB": 10**6, "kB": 10**3}
 
@@ -84,8 +84,7 @@ def resolve(config: LoadConfig, ask: Ask | None = None, ranks: mx.distributed.Gr
 
     if not agrees(first, target.steps + first.steps):
         raise MlxspecError("No weights were downloaded. Answer y, or pass --yes.")
-    for step in target.steps:
-        step.take()
+    target.get()
     for way in chain([first], ways):
         if way is not first and way.steps and not agrees(way, way.steps):
             chooser.may_download = False
@@ -134,7 +133,7 @@ def _target(machine: chips.Machine, config: LoadConfig) -> tuple[Supply, Fit | N
     """A short name with no width gets the first version that fits."""
     short = catalogue.by_short_name(config.model)
     if short is None:
-        return _exact(sources.model(os.fspath(config.model), config.trust_remote_code), machine, config)
+        return _exact(find(os.fspath(config.model), config.trust_remote_code), machine, config)
     for version in sources.versions(short, preferred_widths(machine)):
         if version.folder is None:
             _suggest_namesake(short)
@@ -175,7 +174,7 @@ def _target_to_shard(config: LoadConfig) -> Supply:
     """Every rank must have the same weights, whatever else is on its disk."""
     if config.adapter_path:
         raise MlxspecError("An adapter cannot be sharded. Merge it into the model first, with mlx_lm.fuse.")
-    supply = sources.model(catalogue.published(config.model), config.trust_remote_code)
+    supply = find(catalogue.published(config.model), config.trust_remote_code)
     _require_target(supply, config)
     return supply
 

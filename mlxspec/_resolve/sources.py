@@ -1,48 +1,28 @@
-"""Ways to get a checkpoint onto this disk. Each is sized first, so that the user can be asked before it starts."""
+"""Where a known model comes from at each width, and how a conversion gets its head back."""
 
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from huggingface_hub.utils import tqdm
 
-from .._checkpoint import files, layout
-from .._checkpoint.files import read_config
-from .._drafters.mtp import files as mtp_files
+from .._checkpoint import files
 from .._errors import MlxspecError, log, silenced
 from .._model.config import Config
 from .._progress import Progress
 from .._quantization import UNQUANTIZED, Quantization
-from . import catalogue, drafter_files, drafters, hub, inventory, remote
+from . import catalogue, hub, inventory, remote
 from .convert import embedding
 from .convert.add_head import add_head, fetched_tensors
 from .convert.convert import convert
 from .fit.fit import GROUP_SIZE
-
-
-@dataclass(frozen=True)
-class Step:
-    what: str
-    download_bytes: int
-    take: Callable[[], None]
-
-
-@dataclass(frozen=True)
-class Supply:
-    """A checkpoint, which is whole in `folder` once its steps have been taken."""
-
-    name: str
-    folder: Path
-    config: Config
-    stored_bytes: int = 0
-    has_head: bool = False
-    steps: tuple[Step, ...] = ()
+from .supply import Step, Supply, find, on_disk
 
 
 @contextmanager
-def _bar(label: str) -> Iterator[Progress]:
+def progress_bar(label: str) -> Iterator[Progress]:
     """Looks like the bar of a download, and likewise shows only on a terminal."""
     with tqdm(desc=label, unit="B", unit_scale=True, disable=None) as bar:
 
@@ -51,59 +31,6 @@ def _bar(label: str) -> Iterator[Progress]:
             bar.update(done - bar.n)
 
         yield show
-
-
-def on_disk(name: str, folder: Path) -> Supply:
-    config = read_config(folder, name)
-    size = sum(path.stat().st_size for path in files.weight_files(folder) if path.exists())
-    return Supply(name, folder, config, size, files.is_complete(folder) and drafters.has_own_head(folder, config))
-
-
-def _download(listing: hub.Listing, small: list[str], weights: list[str], size: int) -> Step:
-    def take() -> None:
-        listing.download(small)
-        listing.download_weights(weights)
-        listing.use_offline()
-
-    return Step(f"Download {listing.name}", size, take)
-
-
-def _model_on_the_hub(name: str, with_code: bool) -> Supply:
-    listing = hub.listing(name)
-    small = listing.small_files(with_code)
-    size = listing.missing_bytes(small)
-    config = read_config(listing.preview(["config.json", "README.md"]), name)
-    weights = listing.weight_files()
-    if not weights:
-        raise MlxspecError(f"{name} has no safetensors weights. Use a safetensors copy of the model.")
-    has_head = mtp_files.declares_head(config) and _publishes_head(listing, config)
-    step = _download(listing, small, weights, size + listing.missing_bytes(weights))
-    return Supply(name, listing.folder, config, sum(listing.sizes[file] for file in weights), has_head, (step,))
-
-
-def _publishes_head(listing: hub.Listing, config: Config) -> bool:
-    """Without an index to go by, an original is taken to have its head, and a conversion to have dropped it."""
-    if layout.side_files(listing.sizes) or inventory.added_head_path(listing.repo).exists():
-        return True
-    if weight_map := listing.weight_map():
-        return any(map(mtp_files.is_head_tensor(config), weight_map))
-    return "quantization" not in config
-
-
-def model(name: str, with_code: bool = False) -> Supply:
-    """Returns the model that a folder or a Hub id holds. The Hub is not asked about one that is whole in the cache."""
-    if hub.is_local(name):
-        return on_disk(hub.known_as(name), hub.fetch(name))
-    folder = hub.cached(name)
-    if folder is None or not inventory.is_whole_model(folder):
-        return _model_on_the_hub(name, with_code)
-    # Other tools leave out a head's side files, and we leave out code until it is trusted.
-    published = hub.file_names(name, folder)
-    extras = layout.side_files(published) + layout.matching(published, layout.CODE if with_code else [])
-    if not all((folder / file).exists() for file in extras):
-        with suppress(MlxspecError):
-            return _model_on_the_hub(name, with_code)
-    return on_disk(name, folder)
 
 
 def converted_config(
@@ -145,7 +72,7 @@ def _quantized(original: Supply, entry: catalogue.Entry, bits: int) -> Supply:
         if replaces:
             shutil.rmtree(destination, ignore_errors=True)  # A run that was killed may have left it.
         # The original stays in the cache, so the notices of what a conversion leaves out do not apply.
-        with _bar(folder.name) as progress, silenced():
+        with progress_bar(folder.name) as progress, silenced():
             convert(str(original.folder), destination, quantization, None, None, False, progress)
         if replaces:
             shutil.rmtree(folder)
@@ -189,12 +116,12 @@ def versions(short: catalogue.ShortName, widths: list[int]) -> list[Version]:
 
 def of_version(entry: catalogue.Entry, version: Version) -> Supply:
     try:
-        supply = on_disk(version.name, version.folder) if version.folder else model(version.name)
+        supply = on_disk(version.name, version.folder) if version.folder else find(version.name)
     except MlxspecError as error:
         if version.name == entry["id"] or not hub.is_not_found(error):
             raise
         log.warning(f"The Hub does not have {version.name}, so the original is needed.")
-        supply = model(entry["id"])
+        supply = find(entry["id"])
     is_original = inventory.bits_of(supply.config) in (None, UNQUANTIZED)
     return _quantized(supply, entry, version.bits) if is_original and version.bits != UNQUANTIZED else supply
 
@@ -203,21 +130,7 @@ def drafter(name: str, method: str, with_code: bool = False) -> Supply:
     """Returns whatever `--draft-model` names on the Hub or by a short name."""
     if short := catalogue.by_short_name(name):
         return of_version(short.entry, versions(short, [4])[0])
-    folder = hub.cached(name)
-    if folder and inventory.is_whole_drafter(folder):
-        return Supply(name, folder, read_config(folder, name))
-    try:
-        listing = hub.listing(name)
-    except MlxspecError:
-        if folder and method == "mtp":  # Only the shards that hold the head were fetched.
-            return Supply(name, folder, read_config(folder, name))
-        raise
-    configs = layout.matching(listing.sizes, drafter_files.CONFIGS)
-    size = listing.missing_bytes(configs)
-    config = read_config(listing.preview(configs), name) if configs else {}
-    small, weights = drafter_files.wanted_files(listing, method, with_code)
-    step = _download(listing, small, weights, size + listing.missing_bytes(small + weights))
-    return Supply(name, listing.folder, config, steps=(step,))
+    return find(name, with_code, method)
 
 
 def head_origin(target: Supply) -> str | None:
@@ -232,7 +145,7 @@ def lost_head(target: Supply, origin: str) -> Step:
     is_here = cached is not None and inventory.is_whole_model(cached)
 
     def take() -> None:
-        with _bar(f"MTP head of {origin}") as progress, silenced():
+        with progress_bar(f"MTP head of {origin}") as progress, silenced():
             add_head(str(target.folder), str(cached) if is_here else origin, None, progress)
 
     if is_here:

@@ -15,7 +15,7 @@ from mlxspec._api import load_core
 from mlxspec._config import LoadConfig
 from mlxspec._engine.memory import PROCESS_BYTES
 from mlxspec._engine.opening import open_core
-from mlxspec._resolve import drafters, drafting
+from mlxspec._resolve import drafters, drafting, supply
 from mlxspec._resolve import hub as the_hub
 from mlxspec._resolve.route import resolve
 from mlxspec._serve.models import ServedModel
@@ -76,7 +76,7 @@ def test_another_owners_copy_is_only_suggested(hub, checkpoint, tmp_path, notice
     if place == "LM Studio":
         shutil.copytree(hub.repos[name], tmp_path / "home/.lmstudio/models" / name)
     else:
-        the_hub.fetch(name)
+        supply.find(name).get()
     resolved = resolve(LoadConfig("qwen3.8-27b").without_drafter())
     assert resolved.folder == the_hub.cached(CONVERSION)
     assert f"{name} is on disk" in notices.text
@@ -113,7 +113,7 @@ def test_a_chosen_head_that_does_not_fit_its_target_gives_way_to_one_on_disk(hub
 
     ids = [layer + 50 for layer in block_heads.config("dflash2")["dflash_config"]["target_layer_ids"]]
     block_heads.write("dflash2", hub.repos[HEAD], settings=settings)
-    the_hub.fetch(HEAD)
+    supply.find(HEAD).get()
     assert [drafter.name for drafter in resolve(LoadConfig(ORIGINAL)).drafters] == [HEAD, "the model's own head"]
     assert load_core(ORIGINAL, backend="stock").methods[0].name == "mtp"
     assert f"Going on without {HEAD}" in notices.text

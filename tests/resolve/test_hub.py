@@ -11,6 +11,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 from support.hub_stand_in import serving
 from support.oracles import PROMPT, assert_drafts_match, plain, reference
+from support.tiny import heads
 
 import mlxspec
 from mlxspec import _machine
@@ -84,6 +85,16 @@ def test_convert_and_generate_by_hub_id(hub, checkpoint, cli, tmp_path):
     assert cli("generate", "--model", tmp_path / "out", "-m", 4, "--json").json()["method"] == "mtp"
     assert catalogue.origin("out", tmp_path / "out") == "maker/original"
     cli("generate", "--model", "maker/absent").refused("maker/absent", "Check the spelling")
+
+
+def test_a_pickled_head_is_fetched_for_convert_and_a_pickled_model_is_not(hub, checkpoint, cli, tmp_path):
+    hub.repos["maker/head"] = heads.write("medusa", tmp_path / "head")
+    assert not list(hub.repos["maker/head"].glob("*.safetensors"))
+    assert cli("convert", "--hf-path", "maker/head", "--mlx-path", tmp_path / "out").status == 0
+    hub.repos["maker/old"] = old = shutil.copytree(checkpoint("llama"), tmp_path / "old")
+    (old / "model.safetensors").rename(old / "pytorch_model.bin")
+    cli("generate", "--model", checkpoint("llama"), "--draft-model", "maker/old").refused("no safetensors")
+    assert "pytorch_model.bin" not in {file for _, file in hub.downloads}
 
 
 def test_a_model_too_large_for_memory_is_refused_before_its_download(hub, checkpoint, cli, monkeypatch):

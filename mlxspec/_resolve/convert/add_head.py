@@ -16,7 +16,7 @@ from ..._model.config import Config
 from ..._model.parts import find_trunk
 from ..._progress import Progress
 from ..._quantization import Quantization
-from .. import catalogue, hub, inventory, remote
+from .. import catalogue, hub, inventory, remote, supply
 from .tensors import head_quantization, require_requantizable, shrink_head
 
 
@@ -43,8 +43,8 @@ def _usable_head(model: LanguageModel, folder: Path) -> HeadCheckpoint | None:
 
 def add_head(name: str, source: str | None, head_bits: int | None, progress: Progress) -> None:
     head_quantization(head_bits, None)  # This refuses a bad --head-bits before anything is downloaded.
-    folder = hub.fetch(name)
-    name = hub.known_as(name)
+    found = supply.find(name)
+    name, folder = found.name, found.get()
     model = language_model.open_folder(folder, name)
     if model.config["model_type"] not in FAMILIES:
         raise MlxspecError(
@@ -66,7 +66,7 @@ def add_head(name: str, source: str | None, head_bits: int | None, progress: Pro
     download = destination.with_name(f".{destination.name}.download")
     with staged(destination) as stage:
         if hub.is_local(source):
-            original = hub.fetch(source)
+            original = hub.local_folder(source)
             paths = files.shards(original, source) + files.side_files(original)
         else:
             paths = [download]

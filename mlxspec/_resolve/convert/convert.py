@@ -27,7 +27,7 @@ from ..._model.config import Config, text_config
 from ..._model.parts import cast, find_trunk
 from ..._progress import Progress
 from ..._quantization import Quantization
-from .. import hub
+from .. import hub, supply
 from ..advice import lost_head
 from . import embedding, left_out
 from .tensors import (
@@ -94,15 +94,13 @@ def convert(
     def require_disk(size: int) -> None:
         hub.require_disk(destination, size, "The converted model", "or choose another --mlx-path")
 
-    def check(folder: Path, size: int) -> None:
-        config = language_model.read_config(folder, source)
-        if not format_of(config):
-            language_model.require_supported(config, source, trust_remote_code)
-        # This low estimate comes before the download. The exact size is checked below.
-        require_disk(size * (quantization.bits if quantization else 16) // 32)
-
-    folder = hub.fetch(source, check, trust_remote_code)
-    config = language_model.read_config(folder, source)
+    found = supply.find(source, trust_remote_code)
+    config = found.config
+    if not format_of(config):
+        language_model.require_supported(config, source, trust_remote_code)
+    # This low estimate comes before the download. The exact size is checked below.
+    require_disk(found.stored_bytes * (quantization.bits if quantization else 16) // 32)
+    folder = found.get()
     target = _Target(_choose_dtype(dtype, config), quantization, recipe, dequantize, head_bits)
     output = _converted(folder, source, target, trust_remote_code)
     if dtype:
@@ -144,7 +142,7 @@ def _copy_small_files(source: str, folder: Path, destination: Path) -> None:
     """Copies the tokenizer, the templates and the licence, and names the files that stay behind."""
     is_local = hub.is_local(source)
     if not is_local:
-        hub.download(source, LICENCES, quiet=True)
+        hub.download(source, LICENCES)
         card = f"---\nlibrary_name: mlx\nbase_model: {hub.split(source)[0]}\n---\n"
         (destination / "README.md").write_text(card)
     small_files = layout.matching(layout.names_in(folder), COPIED)

@@ -24,11 +24,11 @@ VERSION = 1
 
 def _config(name: str) -> tuple[Config, Path | None]:
     if hub.is_local(name):
-        folder = hub.fetch(name)
+        folder = hub.local_folder(name)
     elif config := catalogue.config(name):
         return config, None
     else:
-        folder = hub.download(name, ["config.json", "README.md"], quiet=True)
+        folder = hub.download(name, ["config.json", "README.md"])
     return files.read_config(folder, name), folder
 
 
