@@ -21,6 +21,7 @@ class LoadConfig:
     draft_vocab: int | None = None
     any_tokenizer: bool = False
     head_bits: int | None = None
+    untuned: bool = False
     backend: str = "auto"
     adapter_path: str | os.PathLike[str] | None = None
     trust_remote_code: bool = False

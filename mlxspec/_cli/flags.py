@@ -50,6 +50,7 @@ MODELS = [
     _model("draft_vocab", int | None, None, "Let the drafter score only this many frequent tokens, and the prompt's."),
     _model("any_tokenizer", bool, False, "Accept a draft model with another tokenizer."),
     _model("head_bits", int | None, None, "Bits for a draft head that was published in 16; 4 unless you say 16."),
+    _model("untuned", bool, False, "Use the drafter as it was published, without any tuning for this model."),
     _model("dtype", Literal["float16", "bfloat16"] | None, None, "The 16-bit float type. By default, the faster here."),
     _model("backend", str, "auto", "auto, or stock for MLX's own operations only."),
     _model("adapter_path", str | None, None, "Folder of LoRA adapters for the target."),

@@ -1,6 +1,7 @@
 """Opens a drafter of any kind that is on this machine, and checks it against its target."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,22 +9,25 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from .._backends.base import read_weights
 from .._checkpoint import files, language_model
 from .._checkpoint.language_model import LanguageModel
 from .._config import LoadConfig
 from .._decode.draft import DrafterSpec
-from .._decode.vocabulary import difference
+from .._decode.vocabulary import difference as tokenizer_difference
 from .._errors import MlxspecError, OptionError, TokenizerMismatchError, log
 from .._model.model import Model
 from .._model.parts import signature, weight_bytes
 from .._quantization import UNQUANTIZED
-from . import cross_tokenizer, draft_model, vocabulary
+from . import cross_tokenizer, difference, draft_model, trained, vocabulary
 from .heads import quantize
-from .heads.head import HeadCheckpoint
+from .heads.head import HeadCheckpoint, Tensors
 from .heads.head_format import HeadFormat
+from .heads.identity import FINGERPRINT_KEY
 from .mtp import files as mtp_files
 from .mtp.drafter import MTP
 from .registry import build_head, read_head
+from .stored_difference import StoredDifference
 
 LARGEST_SHARE = 1 / 3  # A draft model with more than this share of the target's weights rarely pays.
 
@@ -34,6 +38,8 @@ class LocalDrafter:
     # This is a folder, the file of an MTP head, or a model that the caller loaded. None means the target's own head.
     source: Path | tuple[Any, ...] | nn.Module | None
     added_head: Path | None = None  # `add-head` keeps the MTP head of the model in question here.
+    difference: StoredDifference | None = None  # A tuned drafter is this, and the other fields are its base's.
+    for_any_target: bool = False  # It is about to be tuned, so it may have been made for another model of this shape.
 
 
 @dataclass(frozen=True)
@@ -41,12 +47,37 @@ class OpenedDrafter:
     """A drafter that fits its target, with its weights not yet read."""
 
     method: str
-    network: nn.Module
-    finish: Callable[[Model], DrafterSpec]
+    network: nn.Module  # It has no difference in it.
+    signature: str  # This names its weights as they are stored.
+    ready: Callable[[nn.Module, Model], DrafterSpec]  # It takes that network, or a tuned view of it.
+    bits: int | None = None  # It is quantized to this width as it is read.
+    head_bits: int | None = None  # This is what was asked for.
+    tokenizers: tuple[Any, Any] | None = None  # These are the target's and its own, if they differ.
+    learned: Tensors | None = None  # This difference is applied to it.
+
+    def read(self) -> nn.Module:
+        """Returns the network at the bits that it runs with."""
+        if self.bits and not quantize.stored_bits(self.network):
+            quantize.read_quantized(self.network, self.bits)
+        read_weights(self.network)
+        return self.network
+
+    def finish(self, target: Model) -> DrafterSpec:
+        """With a difference, the base's network stays as it is, so this may be called again with another."""
+        network = self.read()
+        return self.ready(network if self.learned is None else difference.applied(network, self.learned), target)
 
 
 def open_drafter(drafter: LocalDrafter, target: LanguageModel, config: LoadConfig) -> OpenedDrafter:
-    opened = _open(drafter, target, config)
+    """A drafter that has been tuned for this target is opened as tuned, even if only its base was named."""
+    if named := drafter.difference:
+        if not drafter.for_any_target:
+            named.require_target(target)
+        own = named.description
+        as_tuned = config.updated(method=own.method, head_bits=config.head_bits or own.head_bits)
+        opened = _open(replace(drafter, for_any_target=True), target, as_tuned)
+    else:
+        opened = _open(drafter, target, config)
     if config.method not in ("auto", opened.method):
         raise OptionError(
             "method",
@@ -56,7 +87,20 @@ def open_drafter(drafter: LocalDrafter, target: LanguageModel, config: LoadConfi
         )
     if opened.method == "assistant" and target.ranks:
         raise MlxspecError("An assistant reads the target's cache, which is sharded. Use another drafter.")
-    return opened
+    if config.untuned:
+        return opened
+    return replace(opened, learned=named.tensors(opened.read()) if named else _found_difference(opened, target))
+
+
+def _found_difference(opened: OpenedDrafter, target: LanguageModel) -> Tensors | None:
+    for stored in trained.differences(target.folder):
+        if stored.description.method == opened.method:
+            with suppress(MlxspecError):  # It is for another base or target.
+                stored.require_target(target)
+                learned = stored.tensors(opened.read())
+                log.info(f"The drafter is tuned for this model by {stored.folder}. --untuned leaves that out.")
+                return learned
+    return None
 
 
 def _open(drafter: LocalDrafter, target: LanguageModel, config: LoadConfig) -> OpenedDrafter:
@@ -72,7 +116,10 @@ def _open(drafter: LocalDrafter, target: LanguageModel, config: LoadConfig) -> O
         log.warning("The draft model came without its tokenizer, which cannot be checked. Pass (model, tokenizer).")
         small = language_model.from_objects(source, target.tokenizer)
     elif head := stored_head(drafter, config.method):
-        return _open_head(*head, target, config)
+        kind, stored = head
+        if drafter.for_any_target:
+            stored.metadata.pop(FINGERPRINT_KEY, None)
+        return _open_head(kind, stored, target, config)
     else:
         small = language_model.open_folder(source, drafter.name, config.trust_remote_code)
     return _open_draft_model(small, target, config)
@@ -107,12 +154,10 @@ def _open_head(kind: HeadFormat, stored: HeadCheckpoint, target: LanguageModel, 
         identity += f" {config.head_bits} bits"
     bits = _bits_to_quantize_to(head, stored, config.head_bits)
 
-    def finish(model: Model) -> DrafterSpec:
-        if bits:
-            quantize.read_quantized(head, bits)
-        return replace(head_method(kind, head, model, draft_vocab, _special(target)), identity=identity)
+    def ready(network: nn.Module, model: Model) -> DrafterSpec:
+        return replace(head_method(kind, network, model, draft_vocab, _special(target)), identity=identity)
 
-    return OpenedDrafter(kind.name, head, finish)
+    return OpenedDrafter(kind.name, head, signature(head), ready, bits, config.head_bits)
 
 
 def head_method(
@@ -164,7 +209,7 @@ def _special(model: LanguageModel) -> list[int]:
 
 
 def _open_draft_model(small: LanguageModel, target: LanguageModel, config: LoadConfig) -> OpenedDrafter:
-    differs = difference(target.tokenizer, small.tokenizer)
+    differs = tokenizer_difference(target.tokenizer, small.tokenizer)
     if differs and not config.any_tokenizer:
         raise TokenizerMismatchError(
             f"The draft model {small.name} has another tokenizer: {differs}. Use a small model of the target's "
@@ -177,8 +222,8 @@ def _open_draft_model(small: LanguageModel, target: LanguageModel, config: LoadC
             "than it saves. Use a smaller or quantized drafter (a tenth is good), or --method ngram."
         )
 
-    def finish(model: Model) -> DrafterSpec:
-        drafter = Model(small.network, small.config, model.backend)
+    def ready(network: nn.Module, model: Model) -> DrafterSpec:
+        drafter = Model(network, small.config, model.backend)
         if not (rollback := drafter.capabilities.rollback):
             raise MlxspecError(f"{small.name} cannot draft: {rollback.reason}. Use another drafter, or --method ngram.")
         if config.draft_vocab:
@@ -188,10 +233,11 @@ def _open_draft_model(small: LanguageModel, target: LanguageModel, config: LoadC
         method = replace(
             draft_model.method(drafter, trimmed),
             relative_cost=share - (trimmed.bytes_saved / model.weight_bytes if trimmed else 0),
-            network=small.network,
+            network=network,
             size=drafter.weight_bytes + (trimmed.bytes_copied if trimmed else 0),
             identity=f"{drafter.signature} {config.draft_vocab}",
         )
         return cross_tokenizer.method(method, target.tokenizer, small.tokenizer) if differs else method
 
-    return OpenedDrafter("draft-model", small.network, finish)
+    tokenizers = (target.tokenizer, small.tokenizer) if differs else None
+    return OpenedDrafter("draft-model", small.network, signature(small.network), ready, tokenizers=tokenizers)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .._checkpoint import files
+from .._drafters import trained
 from .._drafters.heads.layers import flat_config
 from .._drafters.mtp import files as mtp_files
 from .._errors import MlxspecError
@@ -62,8 +63,22 @@ def _listed(drafter: dict[str, Any]) -> KnownDrafter:
     return KnownDrafter(method, name, ON_THE_HUB, int(drafter["gb"] * 1e9) if "gb" in drafter else None)
 
 
+def _trained(note: trained.Note) -> KnownDrafter:
+    """A tuned drafter has the size of its base. A model's own head has no folder to tell that by."""
+    known = KnownDrafter(note.method, str(note.output), "tuned here" if note.base else "trained here")
+    with suppress(MlxspecError):  # If its files are damaged, loading it says so.
+        sized = on_disk(note.method, str(note.output), note.base or note.output, known.where)
+        if note.method != "mtp" or str((sized.config or {}).get("model_type")).endswith("_mtp"):
+            return sized
+    return known
+
+
 def ranked(name: str, folder: Path | None, config: Config, has_head: bool) -> list[KnownDrafter]:
-    """Returns the model's own head and the catalogue's drafters, the preferred first."""
+    """Returns the drafters for a model, the preferred first.
+
+    What its user has tuned comes before its own head and the catalogue's drafters. A head that was trained from
+    nothing has seen far less text than those, and comes after them.
+    """
     found = []
     if has_head:
         found.append(OWN_HEAD)
@@ -81,4 +96,6 @@ def ranked(name: str, folder: Path | None, config: Config, has_head: bool) -> li
         rank = methods.index(drafter.method) if drafter.method in methods else len(methods)
         return drafter.method == "draft-model", not drafter.is_at_hand, rank
 
-    return sorted(found, key=preference)
+    notes = trained.made_for(folder)
+    tuned = [_trained(note) for note in notes if note.base]
+    return tuned + sorted(found, key=preference) + [_trained(note) for note in notes if not note.base]

@@ -11,6 +11,7 @@ from .._checkpoint import files
 from .._config import LoadConfig
 from .._drafters.loading import LocalDrafter, stored_head
 from .._drafters.registry import LOOKUPS, build_head, format_of
+from .._drafters.stored_difference import StoredDifference, is_difference
 from .._errors import MlxspecError, OptionError, log, silenced
 from .._model.config import Config
 from .._options import METHODS
@@ -44,6 +45,8 @@ class Drafting:
         folder = self.drafter.source
         if not isinstance(folder, Path):
             return LOOKUP
+        if self.drafter.difference:
+            method = self.drafter.difference.description.method
         if method == "mtp" or not (folder / "config.json").is_file():
             return drafters.OWN_HEAD
         with suppress(MlxspecError, TypeError):  # If its config is broken, opening the drafter says so.
@@ -55,7 +58,7 @@ class Drafting:
 BY_LOOKUP = Drafting("text lookup")
 
 
-def named(drafter: Any, config: LoadConfig) -> Drafting:
+def named(drafter: Any, config: LoadConfig, is_base: bool = False) -> Drafting:
     """`drafter` is anything that `load` takes as `draft_model`."""
     if not isinstance(drafter, str | os.PathLike):
         return Drafting("the given drafter", LocalDrafter("the given drafter", drafter))
@@ -66,8 +69,27 @@ def named(drafter: Any, config: LoadConfig) -> Drafting:
         supply = Supply(name, Path(path).expanduser() if is_head_file else hub.fetch(path), {})
     else:
         supply = sources.drafter(name, config.method, config.trust_remote_code)
+    if is_difference(stored := supply.config or _config_in(supply.folder)):
+        if is_base:
+            raise MlxspecError(f"{name} is a tuned drafter, so it cannot be the `base` of one. Name the original.")
+        return _tuned(supply, StoredDifference.of(supply.folder, stored), config)
     added_head = inventory.added_head_path(str(supply.folder))
     return Drafting(supply.name, LocalDrafter(supply.name, supply.folder, added_head), supply.steps)
+
+
+def _config_in(folder: Path) -> Config:
+    return files.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+
+
+def _tuned(supply: Supply, difference: StoredDifference, config: LoadConfig) -> Drafting:
+    """A tuned drafter brings its base with it."""
+    name = difference.description.base
+    remedy = "Put that back, or name its new place as `base` in its config.json."
+    if os.path.isabs(name) and not os.path.exists(name):
+        raise MlxspecError(f"{supply.name} holds only its difference from {name}, which is not there. {remedy}")
+    base = named(name, config.updated(method=difference.description.method), is_base=True)
+    assert base.drafter is not None
+    return Drafting(supply.name, replace(base.drafter, difference=difference), supply.steps + base.steps)
 
 
 def _with(known: KnownDrafter, target: Supply, config: LoadConfig) -> Drafting:

@@ -19,6 +19,7 @@ from support.tiny import language
 from mlxspec import MlxspecError
 from mlxspec import _backends as backends
 from mlxspec._api import load_core
+from mlxspec._backends.base import Backend
 from mlxspec._drafters.heads.layers import TargetShape
 from mlxspec._model.model import FINAL
 from mlxspec._model.parts import find_trunk
@@ -43,7 +44,7 @@ def brief(ticking, monkeypatch):
     monkeypatch.setattr(fit, "REPORTS", 1)
 
 
-@pytest.mark.parametrize("method", students.STUDENTS)
+@pytest.mark.parametrize("method", students.NEW_HEADS)
 def test_a_trained_head_loads_and_is_accepted(cli, speaker, ticking, tmp_path, monkeypatch, method):
     monkeypatch.setattr(trainer, "RATE", 0.02)
     monkeypatch.setattr(trainer, "SHALLOW_SHARE", 0.2)
@@ -71,7 +72,7 @@ def test_every_kind_of_new_head_drafts_well_before_its_first_step(speaker, tmp_p
         target.tap(tap)
     prompts = [list(line) for line in speaker[4].read_bytes().splitlines()]
     examples = answers.answer(target, prompts, taps, set(), 12, seed=0)
-    for method, kind in students.STUDENTS.items():
+    for method, kind in students.NEW_HEADS.items():
         student = kind.new(target, TargetShape(64, 2, 256))
         columns = mx.array([taps.index(tap) for tap in student.taps])
         files = [tmp_path / f"{method}-{part}.safetensors" for part in range(4)]
@@ -168,8 +169,9 @@ def test_an_eagle3_workspace_of_version_1_keeps_the_design_that_its_states_are_f
     recipe = {"--model": str(model), "--adapter-path": None, "--method": "eagle3", "--prompts": None}
     (workspace / "run.json").write_text(json.dumps({"version": 1, "recipe": recipe, "seconds": {"answering": 9}}))
     for number in range(2):
-        example = answers.Example(np.arange(9), 3, mx.random.normal((8, 4, 64)))
-        answers.save(workspace / f"answers-{number:06}.safetensors", [example])
+        hidden = mx.random.normal((16, 4, 64))
+        tensors = {"tokens": mx.arange(18), "lengths": mx.array([[3, 9]] * 2), "hidden": hidden}
+        mx.save_safetensors(str(workspace / f"answers-{number:06}.safetensors"), tensors)
     assert cli("train", "--model", model, "--method", "eagle3", "-o", tmp_path / "head", "--minutes", 0.01).status == 0
     config = json.loads((tmp_path / "head/config.json").read_text())
     assert config["eagle_aux_hidden_state_layer_ids"] == [2, 4, 6]
@@ -266,13 +268,15 @@ def test_bad_flags_are_refused(cli, speaker, checkpoint):
 @pytest.mark.parametrize("method", ["mtp", "dflash"])
 def test_our_kernels_gradients_agree_with_mlxs(method):
     embedding = nn.Embedding(256, 128)
-    target = SimpleNamespace(embedding=embedding, trunk=None)
-    examples = [answers.Example(np.arange(41) * step % 256, 9, mx.random.normal((40, 3, 128))) for step in (3, 5)]
+    target = SimpleNamespace(embedding=embedding, trunk=None, backend=Backend())
+    choices = np.zeros((32, 1))
+    texts = (np.arange(41) * step % 256 for step in (3, 5))
+    examples = [answers.Example(text, 9, mx.random.normal((40, 3, 128)), choices, choices) for text in texts]
     direction = mx.random.normal((128,))
 
     def gradients(chosen):
         mx.random.seed(0)
-        student = students.STUDENTS[method].new(target, TargetShape(128, 4, 256))
+        student = students.NEW_HEADS[method].new(target, TargetShape(128, 4, 256))
         ops.prepare(student.network, chosen, student.attend)
 
         def loss():

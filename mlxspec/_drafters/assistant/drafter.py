@@ -17,14 +17,18 @@ from ..heads.head_format import HeadFormat
 from .network import MODEL_TYPES, AssistantHead, build
 
 
+def attended_layers(target: Model, cache: Cache) -> dict[str, int]:
+    """It attends to the last layer of each type, among the target's layers that have a cache."""
+    return {layer.layer_type: index for index, layer in enumerate(target.trunk.layers[: len(cache.layers)])}
+
+
 class Assistant(BatchedDrafter):
     def __init__(self, head: AssistantHead, target: Model, shift: int, tokens: list[int], cache: Cache) -> None:
         super().__init__(tokens, cache)
         self.head = head
         self.shift = shift
         self.trunk = target.trunk
-        # It attends to the last layer of each type, among the target's layers that have a cache.
-        self.sources = {layer.layer_type: i for i, layer in enumerate(self.trunk.layers[: len(cache.layers)])}
+        self.sources = attended_layers(target, cache)
 
     def observe(self, hidden: dict[int, mx.array]) -> None:
         self.hidden = hidden[FINAL][:, -1:]

@@ -60,15 +60,22 @@ class AssistantHead(nn.Module):
         self, embedded: mx.array, hidden: mx.array, shared: dict[str, Any], position: int
     ) -> tuple[mx.array, mx.array]:
         """Returns logits [rows, vocabulary] and the next `hidden`. `shared` is the target's KV by layer type."""
+        x = self.states(embedded, hidden, shared, position, masks={})
+        return self.logits(x[0]), self.post_projection(x)
+
+    def states(
+        self, embedded: mx.array, hidden: mx.array, shared: dict[str, Any], position: Any, masks: dict[str, mx.array]
+    ) -> mx.array:
+        """Only training has `masks`, since there each row sees keys of its own."""
         x = self.pre_projection(mx.concatenate([embedded, hidden], axis=-1))
         for layer in self.model.layers:
-            x = layer(x, shared_kv=shared[layer.layer_type], offset=position)[0]
-        x = self.model.norm(x)
+            x = layer(x, masks.get(layer.layer_type), shared_kv=shared[layer.layer_type], offset=position)[0]
+        return self.model.norm(x)
+
+    def logits(self, states: mx.array) -> mx.array:
         if "masked_embedding" in self:
-            logits = self.masked_embedding(x[0], self.model.embed_tokens)
-        else:
-            logits = self.get("lm_head", self.model.embed_tokens.as_linear)(x[0])
-        return logits, self.post_projection(x)
+            return self.masked_embedding(states, self.model.embed_tokens)
+        return self.get("lm_head", self.model.embed_tokens.as_linear)(states)
 
 
 def build(stored: HeadCheckpoint, target: Config | None) -> AssistantHead:

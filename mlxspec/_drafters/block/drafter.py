@@ -80,7 +80,7 @@ class BlockDrafter(BatchedDrafter):
         rows = Packing([1 + len(masks)] * len(drafters))
         caches = [rows.each(layer) for layer in zip(*(drafter.caches for drafter in drafters), strict=True)]
         with rows.context():
-            states = rows.split(head(first._embed(mx.array([blocks])), caches))
+            states = rows.split(head(embed(head, first.target, mx.array([blocks])), caches))
         states = [own[first.first_row : end] for own, end in zip(states, ends, strict=True)]
 
         dtype = head.dtype if "lm_head" in head else first.target.dtype
@@ -89,17 +89,6 @@ class BlockDrafter(BatchedDrafter):
         scored = [Candidates(head.adjusted(own), ids) for own in logits]
         mx.async_eval([own.logits for own in scored])  # The output matrix runs while Python builds the walks.
         return [LATTICES[head.config.kind](head, *own) for own in zip(states, scored, strict=True)]
-
-    def _embed(self, block: mx.array) -> mx.array:
-        config = self.head.config
-        if "embed_tokens" in self.head:
-            embedded = self.head.embed_tokens(block)
-            scale = config.hidden_size**0.5 if config.gemma_layers else 1.0
-        else:
-            embedded = self.target.embedding(block)
-            # The speculators library trains on the target's table as it is stored, without Gemma's scale.
-            scale = 1.0 if config.speculators else getattr(self.target.trunk, "embed_scale", 1.0)
-        return embedded.astype(self.head.dtype) * (scale * config.input_embedding_scale)
 
     def checkpoint(self) -> None:
         for cache in self.caches:
@@ -123,6 +112,18 @@ class BlockDrafter(BatchedDrafter):
     @property
     def nbytes(self) -> int:
         return sum(cache.nbytes for cache in self.caches)
+
+
+def embed(head: BlockHead, target: Model, block: mx.array) -> mx.array:
+    config = head.config
+    if "embed_tokens" in head:
+        embedded = head.embed_tokens(block)
+        scale = config.hidden_size**0.5 if config.gemma_layers else 1.0
+    else:
+        embedded = target.embedding(block)
+        # The speculators library trains on the target's table as it is stored, without Gemma's scale.
+        scale = 1.0 if config.speculators else getattr(target.trunk, "embed_scale", 1.0)
+    return embedded.astype(head.dtype) * (scale * config.input_embedding_scale)
 
 
 def method(head: BlockHead, target: Model, output: Scorer) -> DrafterSpec:

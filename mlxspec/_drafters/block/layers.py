@@ -97,14 +97,16 @@ class DynamicConvolution(nn.Module):
 
     def _convolve(self, x: mx.array, kernel: mx.array) -> mx.array:
         """Tap t multiplies the row that is t earlier. Rows before the block count as zero."""
-        blocks = x.reshape(max(1, len(current_parts())), -1, x.shape[-1])  # A shared pass has several.
+        # A shared pass lays several blocks end to end, and training stacks them.
+        blocks = x.reshape(max(len(x), len(current_parts())), -1, x.shape[-1])
+        kernel = kernel.reshape(*x.shape[:-1], self.taps, -1)
         rows = blocks.shape[1]
         reach = self.taps - 1
         padded = mx.pad(blocks, [(0, 0), (reach, 0), (0, 0)])
-        result = x * kernel[:, 0, 0]
+        result = x * kernel[:, :, 0]
         for tap in range(1, self.taps):
             earlier = padded[:, reach - tap : reach - tap + rows].reshape(x.shape)
-            result = result + earlier * kernel[:, 0, tap]
+            result = result + earlier * kernel[:, :, tap]
         return result
 
 

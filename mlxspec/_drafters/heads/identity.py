@@ -16,9 +16,12 @@ def fingerprint(final_norm: mx.array) -> list[float]:
     return [round(value, 4) for value in final_norm[:FINGERPRINT_SIZE].astype(mx.float32).tolist()]  # type: ignore[arg-type, union-attr]
 
 
+def are_close(stored: list[float], ours: list[float]) -> bool:
+    return len(ours) == len(stored) and np.abs(np.subtract(ours, stored)).mean() <= TOLERANCE * np.abs(ours).mean()
+
+
 def require_same_target(made_for: list[float], final_norm: mx.array, where: str) -> None:
-    ours = fingerprint(final_norm)
-    if len(ours) != len(made_for) or np.abs(np.subtract(ours, made_for)).mean() > TOLERANCE * np.abs(ours).mean():
+    if not are_close(made_for, fingerprint(final_norm)):
         raise WrongTargetError(
             f"The draft head in {where} was made for another model: this target's tensor model.norm.weight "
             "differs from that model's. Use the head from the repository that this target was converted from."

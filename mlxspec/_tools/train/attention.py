@@ -1,12 +1,13 @@
-"""Stand-ins for a head's KV cache and attention, with which it drafts from every position of a text at once."""
+"""Attention with gradients, and stand-ins for a head's KV cache, with which it drafts from every position at once."""
 
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx_lm.models.base import create_causal_mask
 
 
-def _bias(visible: np.ndarray) -> mx.array:
+def bias(visible: np.ndarray) -> mx.array:
     return mx.array(np.where(visible, 0, -np.inf).astype(np.float32))
 
 
@@ -16,58 +17,56 @@ class Unrolled:
     In step s after those, row i is the draft token that is s tokens after position `prompt_rows` + i.
     """
 
-    attention: mx.array  # These are step 0's attention weights, as [batch, heads, rows, prompt rows + rows].
-
     def __init__(self, prompt_rows: int) -> None:
         self.prompt_rows = prompt_rows
         self.offset = 0
         self.keys: list[mx.array] = []
         self.values: list[mx.array] = []
+        self.attention: list[mx.array] = []  # Each pass's weights are [batch, heads, rows, keys].
 
-    def make_mask(self, *_: Any, window_size: int | None = None, **__: Any) -> int | None:
-        """`attend_unrolled` makes the mask, and needs only the window for it."""
-        return window_size
+    def make_mask(self, rows: int, window_size: int | None = None, **_: Any) -> mx.array:
+        """As when drafting, a row sees the true rows up to its own (step 0), and then its own earlier steps."""
+        step = max(0, self.offset - self.prompt_rows)
+        true_rows = min(self.offset, self.prompt_rows) + rows
+        window = window_size or true_rows + step
+        age = np.arange(true_rows - rows, true_rows)[:, None] - np.arange(true_rows)
+        own = [np.eye(rows, dtype=bool) & (back < window) for back in reversed(range(step))]
+        return mx.array(np.concatenate([(age >= 0) & (age + step < window), *own], axis=1, dtype=np.bool_))
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[list[mx.array], list[mx.array]]:
-        if self.keys and self.offset == self.prompt_rows:
-            keys = mx.concatenate([self.keys.pop(), keys], axis=2)
-            values = mx.concatenate([self.values.pop(), values], axis=2)
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         self.keys.append(keys)
         self.values.append(values)
         self.offset = max(self.offset + 1, self.prompt_rows)
-        return self.keys, self.values
+        return mx.concatenate(self.keys, axis=2), mx.concatenate(self.values, axis=2)
 
 
-def attend_unrolled(
+def attend(
     ops: Any,
     q: mx.array,
-    keys: list[mx.array],
-    values: list[mx.array],
-    cache: Unrolled,
+    keys: mx.array,
+    values: mx.array,
+    cache: Any,
     scale: float,
-    mask: int | None,
+    mask: mx.array | str | None,
+    sinks: mx.array | None = None,
 ) -> mx.array:
-    """As when drafting, a row sees the true rows up to its own (step 0), then its own earlier steps."""
+    """It stands in for mlx-lm's `scaled_dot_product_attention`."""
     batch, heads, rows, width = q.shape
-    _, groups, columns, _ = keys[0].shape
-    step = len(keys) - 1
-    window = mask or columns + step
-    age = np.arange(columns - rows, columns)[:, None] - np.arange(columns)
-    q = (q * scale).reshape(batch, groups, -1, rows, width)
-    scores = ops.dot_rows(q.reshape(batch, groups, -1, width), keys[0]).reshape(*q.shape[:-1], columns)
-    scores = scores + _bias((age >= 0) & (age + step < window))
-    draft_scores = [(q * k[:, :, None]).sum(-1, keepdims=True) for k in keys[1:][-window:]]
-    if draft_scores:
-        all_weights = ops.softmax(mx.concatenate([scores, *draft_scores], -1))
-        weights, *draft_weights = mx.split(all_weights, list(range(columns, columns + len(draft_scores))), -1)
-    else:
+    _, groups, columns, _ = keys.shape
+    scores = ops.dot_rows((q * scale).reshape(batch, groups, -1, width), keys).reshape(batch, heads, rows, columns)
+    if isinstance(mask, str):
+        mask = create_causal_mask(rows, columns - rows)
+    if isinstance(mask, mx.array):
+        scores = scores + (mx.where(mask, 0.0, -mx.inf) if mask.dtype == mx.bool_ else mask)
+    if sinks is None:
         weights = ops.softmax(scores)
-        draft_weights = []
-        cache.attention = weights.flatten(1, 2)
-    out = ops.dot_rows(weights.reshape(batch, groups, -1, columns), values[0].swapaxes(-1, -2)).reshape(q.shape)
-    for weight, v in zip(draft_weights, values[1:][-window:], strict=True):
-        out = out + weight * v[:, :, None]
-    return out.reshape(batch, heads, rows, width)
+    else:
+        sinks = mx.broadcast_to(sinks[:, None, None], (batch, heads, rows, 1))
+        weights = ops.softmax(mx.concatenate([scores, sinks], axis=-1))[..., :-1]
+    if isinstance(cache, Unrolled):
+        cache.attention.append(weights)
+    out = ops.dot_rows(weights.reshape(batch, groups, -1, columns), values.swapaxes(-1, -2))
+    return out.reshape(batch, heads, rows, -1)
 
 
 class Blocks:
@@ -93,7 +92,7 @@ class Blocks:
             visible &= age >= 0
         if window:
             visible &= age < window
-        return _bias(visible)
+        return bias(visible)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         examples = len(self.keys)
@@ -111,12 +110,6 @@ def _end_to_end(x: mx.array, examples: int) -> mx.array:
     return mx.unflatten(x, 0, (examples, -1)).swapaxes(1, 2).flatten(2, 3)
 
 
-def attend_in_blocks(
-    ops: Any, q: mx.array, keys: mx.array, values: mx.array, cache: None, scale: float, mask: mx.array, sinks: None
-) -> mx.array:
-    _, heads, size, width = q.shape
-    examples, groups, columns, _ = keys.shape
-    grouped = _end_to_end(q * scale, examples).reshape(examples, groups, -1, width)
-    scores = ops.dot_rows(grouped, keys).reshape(examples, heads, -1, columns) + mask
-    out = ops.dot_rows(ops.softmax(scores).reshape(examples, groups, -1, columns), values.swapaxes(-1, -2))
-    return out.reshape(examples, heads, -1, size, width).swapaxes(1, 2).flatten(0, 1)
+def attend_in_blocks(ops: Any, q: mx.array, keys: mx.array, *rest: Any) -> mx.array:
+    out = attend(ops, _end_to_end(q, len(keys)), keys, *rest)
+    return mx.unflatten(out, 2, (-1, q.shape[2])).swapaxes(1, 2).flatten(0, 1)

@@ -10,23 +10,29 @@ from ..._errors import log
 from ..prompt_sets.entry import Entry
 from ..prompt_sets.tokens import EntryEncoder
 from . import answers
+from .fit import write_tensors
+from .pieces import complete
 from .prompts import BuiltIn, Given
+from .students import Student
+from .study import study
 from .workspace import Workspace
 
 BATCH = 32
 ANSWER_TOKENS = 176
 PROMPT_TOKENS = 1024  # Only the end of a longer prompt is kept.
+READ_ROWS = 128
 MIN_FREE_BYTES = 5e9
 
 
 def collect(
     core: EngineCore,
     entries: list[Entry] | None,
-    taps: list[int],
+    student: Student,
     workspace: Workspace,
     seconds: float,
     report: Callable[[str], None],
-) -> None:
+) -> int:
+    """Returns how many tokens all the answers have."""
     target = core.target
     tokenizer = core.tokenizer
     encode = EntryEncoder(core, context_length=sys.maxsize)
@@ -35,6 +41,8 @@ def collect(
     size = answers.batch_size(target, BATCH)
     max_prompt = min(PROMPT_TOKENS, target.context_length // 2)
     count = 0
+    for tap in student.taps:
+        target.tap(tap)
 
     def record(number: int, examples: list[answers.Example]) -> None:
         nonlocal count
@@ -44,22 +52,28 @@ def collect(
         count += sum(map(len, replies))
 
     for number, path in enumerate(workspace.batches()):
+        if upgraded := answers.with_choices(path, target):
+            write_tensors(workspace, path.name, upgraded)
         record(number, answers.load(path))
     # Training needs at least two batches, so that one has an answer to hold out.
     while (number := len(workspace.batches())) < 2 or workspace.seconds("answering") < seconds:
         if number >= 2 and shutil.disk_usage(workspace.folder).free < MIN_FREE_BYTES:
             log.warning(
-                f"The disk has under {MIN_FREE_BYTES / 1e9:.0f} GB free, so the head learns from only {count:,} "
+                f"The disk has under {MIN_FREE_BYTES / 1e9:.0f} GB free, so the drafter learns from only {count:,} "
                 "tokens. For a better one, press Ctrl-C before learning ends, free some space, and repeat the command."
             )
             break
         prompts = given.batch(number, size) if given else [encode(Entry(text)) for text in built_in.batch(number, size)]
         # A prompt of one token is doubled, since prefill takes all but the last token.
         prompts = [tokens[-max_prompt:] if len(tokens) > 1 else tokens * 2 for tokens in prompts]
-        examples = answers.answer(target, prompts, taps, set(tokenizer.eos_token_ids), ANSWER_TOKENS, number)
+        examples = answers.answer(target, prompts, student.taps, set(tokenizer.eos_token_ids), ANSWER_TOKENS, number)
+        if student.reads_cache:  # A batch's cache does not keep a row for every position, so each answer is read again.
+            readings = (study(student, each.tokens.tolist(), each.prompt_length, READ_ROWS) for each in examples)
+            examples = [example for reading in readings for example in complete(reading)]
         workspace.write(f"answers-{number:06}.safetensors", partial(answers.save, examples=examples))
         workspace.spend("answering")
         record(number, examples)
         report(f"Answering: {workspace.seconds('answering') / 60:.1f} of {seconds / 60:.1f} minutes, {count:,} tokens")
     if given and given.refusals:
         log.warning(f"{len(given.refusals):,} of the prompts were skipped, since the model does not take them.")
+    return count

@@ -10,7 +10,7 @@ from ..._errors import MlxspecError, log
 from ..prompt_sets.entry import Entry
 
 # A batch has one kind of prompt, so that its rows have similar lengths.
-ROTATION = ("prose", "code", "prose", "about_prose", "other", "prose", "code", "about_code")
+ROTATION = ("prose", "code", "chat", "story", "about_prose", "other", "chat", "story", "prose", "code", "about_code")
 NUMBERS = {"k": (2, 9), "n": (10, 60), "m": (61, 400)}
 QUOTED_CHARACTERS = 600
 MAX_REFUSALS_SHOWN = 5

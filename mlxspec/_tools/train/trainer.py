@@ -1,8 +1,7 @@
-"""One step of learning, and a head's acceptance on held-out answers."""
+"""One step of a new head's learning, and its acceptance on held-out answers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -11,17 +10,16 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from ..._drafters.heads.head import Tensors
-from ..._model import parts
-from .data import Batch, Data
-from .ops import ops_for, prepare, trainable
+from .answers import Example
+from .data import BATCH_ROWS, Batch, Data, by_length, pad
+from .ops import trainable
 from .optimizer import Optimizer
-from .students import Student
+from .students import NewHead
 
-RATE = 2e-3  # This is the peak learning rate of a new head.
-LOADED_RATE_SHARE = 0.15  # A head that has learned already takes this share of it.
+RATE = 2e-3  # This is the peak learning rate.
 WARM_UP_STEPS = 20
 DECAY_SHARE = 0.7  # The learning rate decays linearly over this last share of the time.
-SHALLOW_SHARE = 0.7  # This share of the time trains a new head's depth 1 alone, where a token costs a third as much.
+SHALLOW_SHARE = 0.7  # This share of the time trains depth 1 alone, where a token costs a third as much.
 SHARPEN = 1.25  # The target's logits are multiplied by this, since acceptance depends mostly on its likeliest tokens.
 REGRESSION_WEIGHT = 2.0  # This weighs the hidden state's squared error against the cross-entropy.
 COPY_WEIGHT = 0.4  # This weighs the attention loss that teaches the head to copy.
@@ -39,27 +37,26 @@ class Prediction:
 
 
 class Trainer:
-    def __init__(self, student: Student, data: Data) -> None:
+    def __init__(self, student: NewHead, data: Data) -> None:
         self.student = student
         self.target = student.target
         self.data = data
-        self.ops = ops_for(self.target.backend)
-        self.held_out = list(data.held_out())
+        self.ops = student.ops
+        self.held_out = list(map(pad, by_length(data.held_out(), BATCH_ROWS)))
         counts = data.counts(self.target.vocab_size)
-        self.answer_tokens = int(counts.sum())
         self.ranked = np.argsort(-counts, kind="stable")  # These are token ids, the most frequent first.
-        sample = next(data.batches(0))
+        sample = pad(next(data.batches(0)))
         states = _final_states(sample)[mx.array(np.flatnonzero(sample.loss_mask))]
         self.variance = states.var(axis=0) + 0.01 * states.var(axis=0).mean() + 1e-9
         self.rms = states.square().mean(axis=0).sqrt() + 1e-3
-        prepare(student.network, self.ops, student.attend)
+        student.prepare()
         self.optimizer = Optimizer(self.ops, {})
         self.steps = 0
 
     def initialize(self) -> None:
         def batches() -> Iterator[Batch]:
             tokens = 0
-            for batch in self.data.epoch(0, 0):
+            for batch in map(pad, self.data.epoch(0, 0)):
                 if count := int(batch.scored(1).sum()):
                     yield batch
                 tokens += count
@@ -67,6 +64,9 @@ class Trainer:
                     return
 
         self.student.initialize(batches(), self.rms)
+
+    def batches(self) -> Iterator[list[Example]]:
+        return self.data.batches(self.steps)
 
     def _predictions(self, batch: Batch, depth: int, step: int) -> list[Prediction]:
         states, positions = self.student.states(batch, depth, step)
@@ -78,39 +78,21 @@ class Trainer:
                 found.append(Prediction(level, chosen, example * batch.rows + positions[column] + level + 1))
         return found
 
-    def _own_output(self, depth: int) -> tuple[nn.Module, np.ndarray] | None:
-        """Returns the head's own output matrix, if it has one, and the token of each row."""
-        if (own := self.student.own_output(depth)) is None:
-            return None
-        matrix, ids = own
-        return matrix, np.arange(min(len(matrix.weight), self.target.vocab_size)) if ids is None else np.array(ids)
-
-    def _output_rows(self, depth: int, tokens: np.ndarray) -> tuple[mx.array, mx.array]:
-        """Returns the head's and the target's rows of the output matrix, for those `tokens` that the head can draft."""
-        if (own := self._own_output(depth)) is None:
-            rows = self.target.output_rows(mx.array(tokens)).astype(mx.float32)
-            return rows, rows
-        matrix, ids = own
-        kept = np.flatnonzero(np.isin(ids, tokens))
-        own_rows = parts.rows(matrix, mx.array(kept))
-        return own_rows.astype(mx.float32), self.target.output_rows(mx.array(ids[kept])).astype(mx.float32)
-
     def _surrogate_loss(self, batch: Batch, depth: int) -> mx.array:
         """Returns a number that has the loss's gradient. That has a closed form, so the loss is never computed."""
         ops = self.ops
         sampled = np.random.default_rng(self.steps).integers(self.target.vocab_size, size=SAMPLED_TOKENS)
         scored = np.unique(np.concatenate([self.ranked[:FREQUENT_TOKENS], batch.tokens.ravel(), sampled]))
+        matrix = self.target.output_rows(mx.array(scored)).astype(mx.float32)
         total = mx.array(0.0)
         for prediction in self._predictions(batch, depth, self.steps):
             truth = _final_states(batch)[mx.array(prediction.index)]
             rows, width = truth.shape
             predicted = mx.stop_gradient(prediction.states)
-            draft_rows, target_rows = map(mx.stop_gradient, self._output_rows(prediction.depth, scored))
-            draft_probs = ops.softmax(ops.dot_rows(predicted, draft_rows))
-            target_probs = ops.softmax(ops.dot_rows(truth * SHARPEN, target_rows))
-            gradient = ops.dot_rows(draft_probs - target_probs, draft_rows.T)
-            if self.student.imitates_states:
-                gradient = gradient + (predicted - truth) * (2 * REGRESSION_WEIGHT / self.variance / width)
+            draft_probs = ops.softmax(ops.dot_rows(predicted, matrix))
+            target_probs = ops.softmax(ops.dot_rows(truth * SHARPEN, matrix))
+            gradient = ops.dot_rows(draft_probs - target_probs, matrix.T)
+            gradient = gradient + (predicted - truth) * (2 * REGRESSION_WEIGHT / self.variance / width)
             gradient = gradient * (self.student.depth_weights[prediction.depth] / rows)
             total = total + (mx.stop_gradient(gradient) * prediction.states).sum()
         return total + COPY_WEIGHT * self._copy_loss(batch)
@@ -130,52 +112,32 @@ class Trainer:
         example, row = np.nonzero(sources.any(-1) & batch.scored(1))
         if not row.size:
             return mx.array(0.0)
-        attention = self.student.attention[mx.array(example), :, mx.array(row - batch.first_scored)]
+        weights = self.student.caches[0].attention[min(batch.first_scored, 1)][:, self.student.copying_heads]
+        attention = weights[mx.array(example), :, mx.array(row - batch.first_scored)]
         on_sources = (attention * mx.array(sources[example, row].astype(np.float32))[:, None]).sum(-1)
         return -mx.log(on_sources + 1e-4).mean(-1).sum() / int(batch.loss_mask.sum())
 
-    def step(self, batch: Batch, progress: float) -> None:
+    def step(self, examples: list[Example], progress: float) -> None:
         student = self.student
-        shallow = student.is_new and student.autoregressive and progress < SHALLOW_SHARE
+        shallow = student.autoregressive and progress < SHALLOW_SHARE
         depth = 1 if shallow else len(student.depth_weights)
-        _, gradients = nn.value_and_grad(student.network, self._surrogate_loss)(batch, depth)
+        _, gradients = nn.value_and_grad(student.network, self._surrogate_loss)(pad(examples), depth)
         self.steps += 1
-        peak = RATE if student.is_new else RATE * LOADED_RATE_SHARE
-        rate = peak * min(self.steps / WARM_UP_STEPS, 1, (1 - progress) / DECAY_SHARE + 0.02)
+        rate = RATE * min(self.steps / WARM_UP_STEPS, 1, (1 - progress) / DECAY_SHARE + 0.02)
         stepped = self.optimizer.step(self.weights(), dict(tree_flatten(gradients)), rate)
         self.load(stepped)
         mx.eval(stepped, self.optimizer.state)
         mx.clear_cache()
-
-    def _target_tokens(self, states: mx.array) -> np.ndarray:
-        return np.array(self.target.output_matrix(states.astype(self.target.dtype)).argmax(-1))
-
-    def _draft_tokens(self, prediction: Prediction) -> np.ndarray:
-        if (own := self._own_output(prediction.depth)) is None:
-            return self._target_tokens(prediction.states)
-        matrix, ids = own
-        rows = parts.rows(matrix, mx.arange(len(ids))).astype(mx.float32)
-        return ids[np.array(self.ops.dot_rows(prediction.states, rows).argmax(-1))]
-
-    @cached_property
-    def _held_out_tokens(self) -> list[np.ndarray]:
-        """The target's greedy token at each flat position of each held-out batch that predicts part of an answer."""
-        found = []
-        for batch in self.held_out:
-            index = np.flatnonzero(batch.loss_mask)
-            tokens = np.full(batch.loss_mask.size, -1)
-            tokens[index] = self._target_tokens(_final_states(batch)[mx.array(index)])
-            found.append(tokens)
-        return found
 
     def acceptance(self) -> list[float]:
         """Returns the greedy acceptance rate at each depth on held-out answers, with teacher forcing."""
         depth = len(self.student.depth_weights)
         right = np.zeros(depth)
         total = np.zeros(depth)
-        for batch, expected in zip(self.held_out, self._held_out_tokens, strict=True):
+        for batch in self.held_out:
             for prediction in self._predictions(batch, depth, 0):
-                right[prediction.depth] += (self._draft_tokens(prediction) == expected[prediction.index]).sum()
+                drafted = self.target.output_matrix(prediction.states.astype(self.target.dtype)).argmax(-1)
+                right[prediction.depth] += (np.array(drafted) == batch.choices[..., 0].flat[prediction.index]).sum()
                 total[prediction.depth] += prediction.index.size
         return (right / np.maximum(total, 1)).tolist()
 

@@ -12,7 +12,9 @@ from ..._checkpoint.files import read_json
 from ..._errors import MlxspecError, log
 from ..._files import acquire_lock, replacing
 
-VERSION = 2  # Version 1 has no starting head, and other designs for EAGLE-3 and Medusa.
+# Version 1 has no starting head, and other designs for EAGLE-3 and Medusa. In versions 1 and 2 the answers lack the
+# target's choices, and in version 2 a starting head's whole matrices are trained.
+VERSION = 3
 RECORD = "run.json"
 RESULT = r"run\.json|(state|best|answers-\d{6})\.safetensors"
 # These hold nothing of value: the lock, what Finder leaves, and a file that a killed run had half written.

@@ -164,9 +164,39 @@ mx::array by_rows(const char* name, Arrays inputs, Body body) {
   return lazy(name, inputs[0].shape(), inputs, [=](Inputs& in, float* y) { body(in, rows, width, y); });
 }
 
+int packed_width(const mx::array& words, int group, int bits) {
+  require(words.ndim() == 2 && words.dtype() == mx::uint32 && (bits == 4 || bits == 8) && group > 0 &&
+              group % LANES == 0 && words.shape(1) * (32 / bits) % group == 0,
+          "unsupported layout");
+  return words.shape(1) * (32 / bits);
+}
+
+mx::array dequantize_op(const mx::array& words, const mx::array& scales, const mx::array& biases, int group, int bits) {
+  const int rows = words.shape(0), width = packed_width(words, group, bits);
+  require(scales.shape() == mx::Shape{rows, width / group} && biases.shape() == scales.shape(),
+          "dequantize: the shapes do not agree");
+  auto body = [=, groups = scales.size()](Inputs& in, float* y) {
+    auto packed = reinterpret_cast<const uint8_t*>(in.flat<uint32_t>(0));
+    (bits == 4 ? dequantize<4> : dequantize<8>)(packed, in.flat(1), in.flat(2), groups, group, y);
+  };
+  return lazy("Dequantize", {rows, width}, {words, f32(scales), f32(biases)}, body);
+}
+
+mx::array group_gradients_op(const mx::array& words, const mx::array& dw, int group, int bits) {
+  const int rows = words.shape(0), width = packed_width(words, group, bits);
+  require(dw.shape() == mx::Shape{rows, width}, "group_gradients: the shapes do not agree");
+  auto body = [=, groups = dw.size() / group](Inputs& in, float* y) {
+    auto packed = reinterpret_cast<const uint8_t*>(in.flat<uint32_t>(0));
+    (bits == 4 ? group_gradients<4> : group_gradients<8>)(packed, in.flat(1), groups, group, y);
+  };
+  return lazy("GroupGradients", {rows, width / group, 2}, {words, f32(dw)}, body);
+}
+
 void bind_training(nb::module_& m) {
   using A = const mx::array&;
   m.def("gemm", gemm_op);
+  m.def("dequantize", dequantize_op);
+  m.def("group_gradients", group_gradients_op);
   m.def("softmax", [](A x) {
     return by_rows("RowSoftmax", {x},
                    [](Inputs& in, auto rows, auto width, float* y) { softmax(in.flat(0), rows, width, y); });

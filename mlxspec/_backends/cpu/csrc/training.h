@@ -1,4 +1,4 @@
-// What training a head needs beyond inference: products of two activations, softmax, and two gradients.
+// What training needs beyond inference: products of two activations, softmax, and gradients.
 #pragma once
 
 #include "matmul.h"
@@ -131,6 +131,39 @@ inline void gate_gradient(const float* gate, const float* x, const float* dy, in
       Floats outer = load_some(x + at + i, width - i) * load_some(dy + at + i, width - i);
       store_some(dx + at + i, outer * s * (1.0f + g * (1.0f - s)), width - i);
     }
+  });
+}
+
+// The next LANES integers of a matrix that is packed as MLX packs it.
+template <int BITS>
+INLINE Floats codes(const uint8_t* packed) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+    uint64_t ends[2] = {};
+    std::memcpy(ends, packed, LANES * BITS / 8);
+    Words words{uint32_t(ends[I * BITS / 64] >> (I * BITS / 32 % 2 * 32))...};
+    return to_floats((Ints)(words >> Words{I * BITS % 32 ...} & ((1 << BITS) - 1)));
+  }(std::make_integer_sequence<int, LANES>{});
+}
+
+template <int BITS>
+void dequantize(const uint8_t* packed, const float* scales, const float* biases, int64_t groups, int size, float* w) {
+  each_row(groups, size, [&](int64_t at) {
+    const Floats scale = splat(scales[at / size]), bias = splat(biases[at / size]);
+    for (int64_t i = at; i < at + size; i += LANES) store(w + i, fma(codes<BITS>(packed + i * BITS / 8), scale, bias));
+  });
+}
+
+// Of each group's scale and then its bias, from the gradient of the dequantized matrix.
+template <int BITS>
+void group_gradients(const uint8_t* packed, const float* dw, int64_t groups, int size, float* pairs) {
+  each_row(groups, size, [&](int64_t at) {
+    Floats scale{}, bias{};
+    for (int64_t i = at; i < at + size; i += LANES) {
+      scale = fma(codes<BITS>(packed + i * BITS / 8), load<Floats>(dw + i), scale);
+      bias += load<Floats>(dw + i);
+    }
+    pairs[at / size * 2] = sum(scale);
+    pairs[at / size * 2 + 1] = sum(bias);
   });
 }
 

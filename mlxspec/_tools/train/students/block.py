@@ -1,13 +1,13 @@
-"""A DFlash head. A new one is saved in its authors' layout."""
+"""DFlash, DFlash 2 and DSpark heads. A new one is a DFlash head, and is saved in its authors' layout."""
 
 from collections.abc import Iterable
 from typing import Self
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from ...._drafters.block import config as block_config
+from ...._drafters.block.drafter import embed
 from ...._drafters.block.network import BlockHead
 from ...._drafters.heads.head import Tensors, parameters
 from ...._drafters.heads.layers import TargetShape
@@ -16,14 +16,16 @@ from ...._model.model import FINAL, Model
 from ..attention import Blocks, attend_in_blocks
 from ..data import Batch
 from ..least_squares import LeastSquares
-from .base import DEPTH, HEAD_DIM, Student, assign, layer_config, start_as_identity
+from ..ops import product
+from .base import DEPTH, HEAD_DIM, NewHead, assign, layer_config, start_as_identity
 
 LAYERS = 2
 POSITION_PAIRS = 8  # This many of RoPE's fastest pairs of dimensions tell a row's neighbours apart.
 POSITION_GAIN = 2.0  # This scales the queries and the keys, so that a head attends almost wholly to one distance.
 
 
-class BlockStudent(Student):
+class BlockStudent(NewHead):
+    network: BlockHead
     autoregressive = False
     attend = staticmethod(attend_in_blocks)
 
@@ -43,7 +45,6 @@ class BlockStudent(Student):
         }
         student = cls(BlockHead(block_config.read("dflash", config, [], "the new head")), target)
         student.config = config
-        student.imitates_states = True
         return student
 
     @property
@@ -54,6 +55,15 @@ class BlockStudent(Student):
     def depth_weights(self) -> list[float]:
         config = self.network.config
         return np.exp(-np.arange(config.block_size - config.first_row) / (config.block_size / 2)).tolist()
+
+    @property
+    def passes(self) -> float:
+        return self.network.config.block_size / self._stride
+
+    @property
+    def _stride(self) -> int:
+        """A block starts at every half block, so the blocks have twice as many rows as the answers."""
+        return self.network.config.block_size // 2
 
     def initialize(self, batches: Iterable[Batch], rms: mx.array) -> None:
         """A mask row learns of the text only through attention, so the first layer's heads attend to fixed distances.
@@ -108,15 +118,12 @@ class BlockStudent(Student):
         return np.concatenate([length * np.cos(angles), length * np.sin(angles)])
 
     def embed(self, tokens: np.ndarray) -> mx.array:
-        config = self.network.config
-        # The speculators library trains on the target's table as it is stored, without Gemma's scale.
-        scale = 1.0 if config.speculators else getattr(self.target.trunk, "embed_scale", 1.0)
-        return super().embed(tokens) * (scale * config.input_embedding_scale)
+        return mx.stop_gradient(embed(self.network, self.target, mx.array(tokens)).astype(mx.float32))
 
     def states(self, batch: Batch, depth: int, step: int) -> tuple[list[mx.array], np.ndarray]:
         head = self.network
         config = head.config
-        stride = config.block_size // 2  # The blocks then have twice as many rows as the answers.
+        stride = self._stride
         positions = np.arange(min(batch.first_scored + step % stride, batch.rows - 1), batch.rows, stride)
         blocks = np.full((len(batch.tokens), len(positions), config.block_size), config.mask_token_id)
         blocks[:, :, 0] = batch.tokens[:, positions + 1]
@@ -129,8 +136,39 @@ class BlockStudent(Student):
         x = head.norm(x).reshape(*blocks.shape, -1)
         return [x[:, :, config.first_row + row] for row in range(depth)], positions
 
-    def own_output(self, depth: int) -> tuple[nn.Module, mx.array | None] | None:
-        return (self.network.lm_head, self.network.draft_ids) if "lm_head" in self.network else None
+    def logits(self, batch: Batch, rows: mx.array | None, step: int) -> tuple[list[mx.array], np.ndarray]:
+        """Each row is corrected as in a walk that has drawn the answer's own tokens so far."""
+        head = self.network
+        states, positions = self.states(batch, len(self.depth_weights), step)
+        tokens = np.pad(batch.tokens, [(0, 0), (0, len(states))])
+        memory = None
+        corrected = []
+        for depth, state in enumerate(states):
+            state = state.flatten(0, 1)
+            previous = mx.array(tokens[:, positions + 1 + depth].ravel())
+            logits = head.adjusted(self._output(depth, state, rows))
+            if "candidate_selector" in head:
+                logits = self._selected(logits, state, previous, rows)
+            elif "markov_head" in head:
+                message, memory = head.markov_head.message(head.markov_head.markov_w1(previous), state, memory)
+                logits = logits + product(self.ops, head.markov_head.markov_w2, message, rows)
+            corrected.append(mx.unflatten(logits, 0, (len(tokens), -1)))
+        return corrected, positions
+
+    def _selected(self, logits: mx.array, states: mx.array, previous: mx.array, rows: mx.array | None) -> mx.array:
+        """DFlash 2's selector shares out the probability of a row's best few tokens, and the others keep theirs."""
+        selector = self.network.candidate_selector
+        best = mx.stop_gradient(self.target.backend.top_k(mx.stop_gradient(logits), self.network.config.selector_top_k))
+        ids = best if rows is None else rows[best]
+        codes = selector.candidate_codes(states, ids if self.draft_ids is None else self.draft_ids[ids])
+        plain = mx.take_along_axis(logits, best, axis=-1)
+        rescored = plain + (codes * selector.predecessor_codebook(previous)[:, None]).sum(-1)
+        rescored += mx.logsumexp(plain, axis=-1, keepdims=True) - mx.logsumexp(rescored, axis=-1, keepdims=True)
+        return mx.put_along_axis(logits, best, rescored.astype(logits.dtype), axis=-1)
+
+    @property
+    def draft_ids(self) -> mx.array | None:
+        return self.network.draft_ids
 
     def export(self, ids: mx.array) -> tuple[Config, Tensors]:
         return self.config, parameters(self.network)

@@ -4,23 +4,23 @@ from collections.abc import Iterable
 from typing import Self
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from ...._drafters.eagle.network import Eagle3Head
 from ...._drafters.heads.head import Tensors, parameters
 from ...._drafters.heads.layers import TargetShape
 from ...._model.config import Config
-from ...._model.model import FINAL, Model
+from ...._model.model import Model
 from ..data import Batch
 from ..least_squares import LeastSquares
-from .base import HEAD_DIM, Student, assign, layer_config, start_as_identity
+from .base import HEAD_DIM, NewHead, assign, layer_config, start_as_identity
+from .eagle import EagleStudent
 
 QUERY_RMS = 1.5  # Where queries equal keys and are this large, a row attends almost wholly to itself.
 RESIDUAL_SHARE = 0.5  # The features start as this share of the prediction, which the attention corrects.
 
 
-class Eagle3Student(Student):
+class Eagle3Student(EagleStudent, NewHead):
     @classmethod
     def new(cls, target: Model, shape: TargetShape) -> Self:
         taps = [min(2, shape.depth - 1), shape.depth // 2, shape.depth]
@@ -47,7 +47,6 @@ class Eagle3Student(Student):
         del network["lm_head"]
         student = cls(network, target)
         student.config = config
-        student.imitates_states = True
         group = layer["num_attention_heads"] // layer["num_key_value_heads"]
         student.copying_heads = slice(student._carriers * group, None, group)
         return student
@@ -56,10 +55,6 @@ class Eagle3Student(Student):
     def _carriers(self) -> int:
         """How many KV heads start by carrying the least-squares prediction. The others learn to copy."""
         return self.network.args.num_key_value_heads * 2 // 3
-
-    @property
-    def taps(self) -> list[int]:
-        return [*self.network._taps, FINAL]
 
     def initialize(self, batches: Iterable[Batch], rms: mx.array) -> None:
         """The next token reaches an EAGLE-3 head's state only through attention, so some heads attend to their own row.
@@ -97,19 +92,6 @@ class Eagle3Student(Student):
         assign(layer.self_attn.k_proj, "weight", np.s_[:rank], keys)
         assign(layer.self_attn.v_proj, "weight", np.s_[:rank], inner * rescale)
         assign(layer.self_attn.o_proj, "weight", np.s_[:, first_in_group], outer)
-
-    def embed(self, tokens: np.ndarray) -> mx.array:
-        tokens = np.minimum(tokens, self.network.args.vocab_size - 1)  # The target's vocabulary may have more padding.
-        if "embed_tokens" in self.network:
-            return self.network.embed_tokens(mx.array(tokens)).astype(mx.float32)
-        return super().embed(tokens)
-
-    def states(self, batch: Batch, depth: int, step: int) -> tuple[list[mx.array], np.ndarray]:
-        features = self.network.fuse([batch.hidden[:, :, tap] for tap in range(len(self.network._taps))])
-        return self._unroll(self.network, features, batch, depth, len(self.network.layers))
-
-    def own_output(self, depth: int) -> tuple[nn.Module, mx.array | None] | None:
-        return (self.network.lm_head, self.network.spread.get("_ids")) if "lm_head" in self.network else None
 
     def export(self, ids: mx.array) -> tuple[Config, Tensors]:
         own = {"lm_head.weight": self.target.output_rows(ids), "d2t": (ids - mx.arange(ids.size)).astype(mx.int64)}

@@ -15,12 +15,12 @@ from ...._model.config import Config
 from ...._model.model import Model
 from ..data import Batch
 from ..least_squares import LeastSquares
-from .base import DEPTH, DEPTH_WEIGHTS, Student, assign
+from .base import DEPTH, DEPTH_WEIGHTS, NewHead, assign
 
 LAYERS = 2
 
 
-class MedusaStudent(Student):
+class MedusaStudent(NewHead):
     """A block can add to the target's state, but hardly subtract, and that state predicts the wrong position.
 
     So each new head has a linear map after its block, which is folded into its output matrix when it is saved.
@@ -44,7 +44,6 @@ class MedusaStudent(Student):
             "num_hidden_layers": LAYERS,
             "medusa_fc_bias": True,
         }
-        student.imitates_states = True
         return student
 
     @property
@@ -69,9 +68,9 @@ class MedusaStudent(Student):
             states = [linear(state) for linear, state in zip(self.network.maps, states, strict=False)]
         return states, np.arange(batch.first_scored, batch.rows)
 
-    def own_output(self, depth: int) -> tuple[nn.Module, mx.array | None] | None:
+    def own_output(self, depth: int) -> nn.Module | None:
         matrices = self.network.lm_heads
-        return (matrices[depth % len(matrices)], self.network.spread.get("_ids")) if matrices else None
+        return matrices[depth % len(matrices)] if matrices else None
 
     def export(self, ids: mx.array) -> tuple[Config, Tensors]:
         tensors = parameters(self.network) | {"token_map": ids.astype(mx.int64)}

@@ -14,22 +14,16 @@ from ...._model.model import FINAL, Model
 from ..attention import Unrolled
 from ..data import Batch
 from ..least_squares import LeastSquares
-from .base import Student, assign, layer_config, start_as_identity
+from .base import NewHead, assign, layer_config, start_as_identity
 
 
-class MTPStudent(Student):
-    def __init__(self, network: MTPHead, target: Model) -> None:
-        super().__init__(network, target)
-        if network.family is TRAINED:
-            attention = network.layers[0].self_attn
-            self.copying_heads = slice(None, None, attention.n_heads // attention.n_kv_heads)
-            self.imitates_states = True
-
+class MTPStudent(NewHead):
     @classmethod
     def new(cls, target: Model, shape: TargetShape) -> Self:
-        config = layer_config(shape, grouped=True) | {"model_type": TRAINED_TYPE}
+        config: Config = layer_config(shape, grouped=True) | {"model_type": TRAINED_TYPE}
         student = cls(MTPHead(TRAINED, config), target)
         student.config = config
+        student.copying_heads = slice(None, None, config["num_attention_heads"] // config["num_key_value_heads"])
         return student
 
     @property
