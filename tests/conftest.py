@@ -50,6 +50,12 @@ def calibrations(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def nothing_trained(calibrations, monkeypatch):
+    """Tests share checkpoints, so what one trains must not be found by the next."""
+    monkeypatch.setattr("mlxspec._drafters.trained.folder", lambda: calibrations.with_suffix(".trained"))
+
+
 @pytest.fixture(autouse=True, scope="session")
 def probed_once(tmp_path_factory):
     """Tests share the probe's verdicts with each other, but not with the user."""

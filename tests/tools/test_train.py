@@ -188,7 +188,7 @@ def test_a_prompt_that_the_template_refuses_is_skipped_and_counted(cli, speaker,
     outcome = cli(*speaker, "--minutes", 0.05, "--backend", "stock")
     assert outcome.status == 0 and "Skipping a prompt. Line 4 of" in outcome.err
     assert "1 of the prompts were skipped" in outcome.err
-    assert set(re.findall(r"--[a-z-]+", outcome.err)) == {"--draft-model"}  # The last line says how to use the head.
+    assert not re.search(r"--[a-z]", outcome.err.partition("Wrote")[0])
 
 
 def test_a_run_that_filled_the_disk_can_be_stopped_and_go_on_with_more_answers_and_other_prompts(

@@ -31,7 +31,8 @@ class Unrolled:
         window = window_size or true_rows + step
         age = np.arange(true_rows - rows, true_rows)[:, None] - np.arange(true_rows)
         own = [np.eye(rows, dtype=bool) & (back < window) for back in reversed(range(step))]
-        return mx.array(np.concatenate([(age >= 0) & (age + step < window), *own], axis=1, dtype=np.bool_))
+        visible: Any = np.concatenate([(age >= 0) & (age + step < window), *own], axis=1)
+        return mx.array(visible)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         self.keys.append(keys)

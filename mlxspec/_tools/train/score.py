@@ -9,7 +9,7 @@ CLEAR_ERRORS = 2.0
 
 
 @dataclass(frozen=True)
-class Score:
+class HeldOutScore:
     right: np.ndarray  # [drafts, depth], true where the draft token is the target's first choice
     counted: np.ndarray  # [drafts, depth], false where the answer has ended
 
@@ -27,7 +27,7 @@ class Score:
         """What a round yields on average, if it verifies a whole draft and starts at any position."""
         return 1 + float(self._accepted.sum() / max(len(self.right), 1))
 
-    def clearly_beats(self, other: "Score") -> bool:
+    def clearly_beats(self, other: "HeldOutScore") -> bool:
         """Both must be of the same answers. Neighbouring drafts share tokens, so only every `depth` counts as new."""
         if self.tokens_per_round < CLEAR_GAIN * other.tokens_per_round:
             return False

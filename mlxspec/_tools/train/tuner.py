@@ -22,7 +22,7 @@ from ..._views import wrap
 from .answers import Example
 from .data import Batch, by_length, pad
 from .pieces import Pieces, Tape
-from .score import Score
+from .score import HeldOutScore
 from .students import student_of
 from .study import study
 
@@ -115,7 +115,7 @@ class Tuner:
             total = total + (mx.stop_gradient(gradient) * own).sum()
         return total
 
-    def score(self, examples: list[Example]) -> Pieces[Score]:
+    def score(self, examples: list[Example]) -> Pieces[HeldOutScore]:
         """Scores the drafter with the very weights that `difference` would give it."""
         student = self.student
         right = []
@@ -131,7 +131,7 @@ class Tuner:
             hits = (self._tokens[np.stack(drafts, -1)] == best) & scored
             right.append(hits[scored[..., 0]])
             counted.append(scored[scored[..., 0]])
-        return Score(np.concatenate(right), np.concatenate(counted))
+        return HeldOutScore(np.concatenate(right), np.concatenate(counted))
 
     def difference(self) -> Tensors:
         """What has been learned, as it is stored."""

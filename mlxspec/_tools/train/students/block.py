@@ -1,7 +1,7 @@
 """DFlash, DFlash 2 and DSpark heads. A new one is a DFlash head, and is saved in its authors' layout."""
 
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self
 
 import mlx.core as mx
 import numpy as np
@@ -25,7 +25,7 @@ POSITION_GAIN = 2.0  # This scales the queries and the keys, so that a head atte
 
 
 class BlockStudent(NewHead):
-    network: BlockHead
+    network: Any
     autoregressive = False
     attend = staticmethod(attend_in_blocks)
 
