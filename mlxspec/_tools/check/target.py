@@ -2,6 +2,7 @@
 
 from ..._engine.conversation import generate
 from ..._engine.core import EngineCore
+from ..._model import parts
 from ..._model.model import Model
 from . import rounding
 from .findings import Finding
@@ -12,7 +13,9 @@ CAPABILITY_NAMES = {
     "trees": "trees",
     "batching": "shared passes",
 }
-RARE_SHARE = 0.05  # Rounding takes at most this share of the tokens past their margins.
+# Rounding takes at most this share of the tokens past their margins. It swaps an expert more often than that.
+RARE_SHARE = 0.01
+EXPERT_SHARE = 0.05
 
 
 def limits(target: Model) -> list[str]:
@@ -44,7 +47,8 @@ def same_as_mlx_lm(core: EngineCore, replies: list[tuple[list[int], list[int]]])
         return Finding("mlx-lm", "ok", f"Its own code picks the same {len(scores)} tokens{tied}.", bool(ties))
     worst = max(beyond, key=lambda score: score.gap)
     detail = f"Its own code prefers another token at {len(beyond)} of {len(scores)}, by up to {worst.gap:.3g} logits."
-    is_rare = len(beyond) <= max(1, RARE_SHARE * len(scores))
+    share = EXPERT_SHARE if parts.has_experts(core.source.network) else RARE_SHARE
+    is_rare = len(beyond) <= max(1, share * len(scores))
     if is_rare and all(score.gap <= score.rare_margin for score in beyond):
         return Finding("mlx-lm", "warning", f"{detail} Rounding can do that now and then, above all with experts.")
     detail += f" Rounding, as measured on this model, explains {worst.margin:.2g}, so this is a bug. Please report it."
