@@ -156,7 +156,7 @@ def serve(
         resolved = resolve(config, ranks=ranks)
         template = chat_template if config is each[0] else ""
         load = partial(_open, resolved, template, use_default_chat_template)
-        return ServedModel.on_disk(config.model, load, resolved.folder)
+        return ServedModel.on_disk(config.model, load, resolved.folder, resolved.can_see)
 
     if ranks and ranks.rank() > 0:
         log.setLevel("ERROR")

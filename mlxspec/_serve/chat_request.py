@@ -38,6 +38,16 @@ class ContextRefusal(Refusal):
         self.tokens = tokens
 
 
+@dataclass(frozen=True)
+class Attachment:
+    """A part of a message that is not text, as the client sent it."""
+
+    kind: str
+    part: Json
+    field: str  # This is the JSON field that holds the conversation,
+    message: int  # and this is the index of its message in the prompt.
+
+
 @dataclass
 class ChatRequest:
     prompt: Any  # This is a list of messages as chat templates take them, or raw text, or token ids.
@@ -50,7 +60,7 @@ class ChatRequest:
     allowed_tools: list[str] = field(default_factory=list)  # If this is empty, all are allowed.
     one_call: bool = False
     continues: bool = False  # If so, the last message is the start of the reply.
-    unseen: str | None = None  # This names a part of the question that the model cannot read.
+    attachments: list[Attachment] = field(default_factory=list)  # The marks in the messages' text number these.
     notices: list[str] = field(default_factory=list)  # These tell the log what was left out of the request.
 
     @property

@@ -10,7 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from .chat_request import Refusal
 
-MAX_BODY = 16_000_000
+MAX_BODY = 64_000_000  # An agent sends all of its screenshots with each request.
 
 
 def is_loopback(host: str) -> bool:

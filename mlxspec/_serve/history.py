@@ -1,34 +1,25 @@
 """From any protocol's conversation to the messages that a chat template takes.
 
 Clients send their whole history with every request, so whatever is refused here ends the conversation for good.
-What the model cannot use is therefore replaced or left out, with a notice. A reply says so itself if its
-question has such a part.
+What the model cannot use is therefore left out, with a notice.
 """
 
 import json
 import re
 from typing import Any
 
-from .chat_request import Json, Refusal
+from .._chat import images
+from .attachments import EARLIER_NOTE
+from .chat_request import Attachment, Json, Refusal
 from .json_reader import JsonReader
 from .tool_table import ToolTable
 
 # Claude Code opens its system prompt with this line. It differs between conversations, which would defeat the cache.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
-UNSEEN = "[This model reads only text, so this reply was written without the {}.]\n\n"
-# It is taken out of earlier replies again, since the model did not write it.
-UNSEEN_NOTE = re.compile(r"\A" + re.escape(UNSEEN.strip()).replace(r"\{\}", ".{1,40}?") + r"\s*")
 REMINDER_START = "<system-reminder>"
 REMINDER_END = "</system-reminder>"
 SYSTEM_ROLES = ("system", "developer")
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-PLAIN_NAMES = {
-    "image_url": "image",
-    "input_image": "image",
-    "input_audio": "audio",
-    "input_file": "file",
-    "video_url": "video",
-}
 
 
 def is_reminder(text: str) -> bool:
@@ -44,8 +35,8 @@ class History:
         self.messages: list[Json] = []
         self.tools = ToolTable()
         self.notices: list[str] = []
+        self.attachments: list[Attachment] = []  # Each is a mark in its message's text.
         self._reader = reader
-        self._omitted: list[tuple[int, str]] = []  # Each part that was replaced has its message's index and its kind.
         # By a message's index and key, these are the pieces of a text that has grown. Joining each would be quadratic.
         self._pieces: dict[tuple[int, str], list[str]] = {}
 
@@ -66,8 +57,7 @@ class History:
 
     def add_system(self, content: Any) -> None:
         """Templates want one system message, at the start. A later one joins a tool's result, or speaks as the user."""
-        texts = [BILLING_LINE.sub("", text) for text in self._texts(content)]
-        text = "\n".join(text for text in texts if text)
+        text = images.joined(BILLING_LINE.sub("", text) for text in self._texts(content))
         last_role = self.messages[-1]["role"] if self.messages else None
         if last_role is None:
             self.messages.append({"role": "system", "content": text})
@@ -85,15 +75,15 @@ class History:
             self._append("user", text, name=name)
 
     def add_assistant(self, content: Any, reasoning: str | None, calls: list[Json], name: str | None = None) -> None:
-        text = UNSEEN_NOTE.sub("", self.text(content))
+        text = EARLIER_NOTE.sub("", self.text(content))
         self._append("assistant", text, reasoning_content=reasoning, tool_calls=calls, name=name)
 
     def add_to_reply(self, content: Any = None, reasoning: str = "", call: Json | None = None) -> None:
         """For protocols in which one turn of the assistant's comes as several items."""
         if not self.messages or self.messages[-1]["role"] != "assistant":
             self._append("assistant", "")
-        self._extend_last(UNSEEN_NOTE.sub("", self.text(content)), separator="")
-        self._extend_last(reasoning, "reasoning_content", separator="")
+        self._extend_last(EARLIER_NOTE.sub("", self.text(content)), separator="")
+        self._extend_last(images.NUMBERED_MARK.sub("", reasoning), "reasoning_content", separator="")
         if call:
             self.messages[-1].setdefault("tool_calls", []).append(call)
 
@@ -107,22 +97,9 @@ class History:
             self.messages[index][key] = "".join(pieces)
         return self.messages
 
-    def unseen(self) -> str | None:
-        """The name of a part that has come since the last reply, and that the model cannot read.
-
-        A plain question about one is refused. An agent, which always offers tools, could never go on after that.
-        """
-        roles = [message["role"] for message in self.messages]
-        last_reply = max((index for index, role in enumerate(roles[:-1]) if role == "assistant"), default=-1)
-        recent = [(index, kind) for index, kind in self._omitted if index > last_reply]
-        for index, kind in recent:
-            if roles[index : index + 1] == ["user"] and not self.tools.tools:
-                raise Refusal(400, f"Content of type {kind!r} is not supported. Send text.", self.field)
-        return next((PLAIN_NAMES.get(kind, kind) for _, kind in recent), None)
-
     def text(self, content: Any) -> str:
         """A message's content, which may be a list of parts."""
-        return "\n".join(text for text in self._texts(content) if text)
+        return images.joined(self._texts(content))
 
     def _append(self, role: str, text: str, **fields: Any) -> None:
         self.messages.append({"role": role, "content": text} | {key: value for key, value in fields.items() if value})
@@ -152,12 +129,11 @@ class History:
             case {"type": "tool_reference", "tool_name": str(name)}:
                 return self.tools.loaded(name)
             case {"type": str(kind)} if kind not in TEXT_PARTS:
-                return self._placeholder(kind[:40])
+                return self._attached(kind[:40], part)
             case dict() if part.get("type") not in TEXT_PARTS:
                 return json.dumps(part, ensure_ascii=False)
         raise Refusal(400, f"{self.field} has a part without text. Give each part a type and a text.", self.field)
 
-    def _placeholder(self, kind: str) -> str:
-        self._omitted.append((len(self.messages), kind))
-        self.notices.append(f"Content of type {kind!r} is replaced by a placeholder: this server reads only text.")
-        return f"[{PLAIN_NAMES.get(kind, kind)} omitted: this model reads only text]"
+    def _attached(self, kind: str, part: Json) -> str:
+        self.attachments.append(Attachment(kind, part, self.field, len(self.messages)))
+        return images.mark(len(self.attachments) - 1)

@@ -36,14 +36,15 @@ class ServedModel:
     load: Callable[[], EngineCore]
     nbytes: int = 0  # This and the context are estimates until it has been loaded once.
     context_length: int = 0
+    can_see: bool = False
     loaded: Loaded | None = None
     users: int = 0
     used_at: float = 0.0
 
     @classmethod
-    def on_disk(cls, name: str, load: Callable[[], EngineCore], folder: Path) -> "ServedModel":
+    def on_disk(cls, name: str, load: Callable[[], EngineCore], folder: Path, can_see: bool = False) -> "ServedModel":
         nbytes = sum(path.stat().st_size for path in files.shards(folder, name))
-        return cls(name, load, nbytes, context_length(language_model.read_config(folder, name)))
+        return cls(name, load, nbytes, context_length(language_model.read_config(folder, name)), can_see)
 
 
 class ModelPool:

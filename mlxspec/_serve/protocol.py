@@ -122,7 +122,7 @@ class Body(BaseModel):
         request = self.start(history.finished())
         request.tool_table = history.tools
         request.notices += history.notices
-        request.unseen = history.unseen()
+        request.attachments = history.attachments
         return request
 
     def _set_thinking(self, request: ChatRequest) -> None:

@@ -132,6 +132,11 @@ class Service:
             "max_model_len": context,
             "max_input_tokens": context,
             "context_length": context,
+            # This is OpenRouter's form.
+            "architecture": {
+                "input_modalities": ["text", "image"] if model.can_see else ["text"],
+                "output_modalities": ["text"],
+            },
         }
 
     async def models(self) -> Json:

@@ -12,8 +12,8 @@ from .._engine.core import EngineCore
 from .._engine.stream import ReplyStream
 from .._errors import ContextLengthError, MlxspecError
 from .._options import Options
+from . import attachments
 from .chat_request import ChatRequest, Json, Refusal
-from .history import UNSEEN
 from .json_reader import leaves
 
 MAX_STOPS = 32
@@ -52,17 +52,18 @@ class ServedReply:
 
 def open_reply(core: EngineCore, ask: ChatRequest) -> ServedReply:
     options = _options(core, ask)
-    if ask.unseen and options.json_schema is not None:  # A JSON answer has no place to say so.
-        raise MlxspecError(f"This model reads only text, and cannot see the {ask.unseen}. Send text.")
-    preface = UNSEEN.format(ask.unseen) if ask.unseen else ""
-    return ServedReply(core.open(ask.prompt, options, ask.toolset), preface=preface)
+    prompt, unread = attachments.read(ask, core.sight)
+    if unread and options.json_schema is not None:  # A JSON answer has no place for a note.
+        raise MlxspecError(unread.reason)
+    return ServedReply(core.open(prompt, options, ask.toolset), preface=unread.note if unread else "")
 
 
 def count_tokens(core: EngineCore, ask: ChatRequest) -> int:
     """Counts even a prompt that does not fit, since that is how a client finds out."""
     options = _options(core, ask)
+    prompt, _ = attachments.read(ask, core.sight)
     try:
-        return len(core.encode(ask.prompt, options, ask.toolset))
+        return len(core.encode(prompt, options, ask.toolset))
     except ContextLengthError as error:
         assert error.tokens is not None
         return error.tokens
@@ -74,7 +75,7 @@ def spelling(core: EngineCore, token: int) -> Json:
 
 
 def characters(ask: ChatRequest) -> int:
-    """The prompt's rough size. The body's is no guide, since images and deferred tools never reach the model."""
+    """The prompt's rough size. The body's is no guide, since it has images and deferred tools."""
     shown = [[tool.description, tool.parameters] for tool in ask.tools if not tool.deferred]
     return sum(len(leaf) + 2 if type(leaf) is str else 4 for leaf in leaves([ask.prompt, shown, ask.template]))
 

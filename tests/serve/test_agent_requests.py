@@ -110,7 +110,7 @@ def test_a_json_answer_about_an_unseen_picture_is_refused(server):
     question = {"role": "user", "content": [{"type": "image", "source": {"type": "base64", "data": "AAAA"}}]}
     body = {"messages": [question], "tools": [BASH], "output_format": {"type": "json_object"}}
     reply = server.http.post("/v1/messages", json=body)
-    assert reply.status_code == 400 and "cannot see the image" in reply.text
+    assert reply.status_code == 400 and "cannot see images" in reply.text
 
 
 def test_max_tokens_of_zero_only_warms_the_cache(server):

@@ -12,18 +12,21 @@ from hypothesis import strategies as st
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from mlxspec._chat import images
 from mlxspec._chat.events import CallDelta, CallDropped, CallEnd, CallStart, End, Reasoning, Text
-from mlxspec._serve import streaming
+from mlxspec._checkpoint.language_model import LanguageModel
+from mlxspec._serve import attachments, streaming
 from mlxspec._serve.anthropic import MessagesBody, MessagesWriter
 from mlxspec._serve.chat_request import Refusal
 from mlxspec._serve.openai_chat import ChatBody, ChatWriter, CompletionBody
 from mlxspec._serve.openai_responses import ResponsesBody
 from mlxspec._serve.responses_writer import ResponsesWriter
 from mlxspec._serve.served_reply import characters
+from mlxspec._vision.sight import Sight
 
 ASK = {"role": "user", "content": "Go."}
 REMINDER = "<system-reminder>\nBe careful.\n</system-reminder>\n"
-PLACEHOLDER = "[image omitted: this model reads only text]"
+PLACEHOLDER = "[image omitted: this model cannot read it]"
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}}
 READ = {"name": "read", "description": "Reads a file.", "parameters": PATH}
 PATCH = {"name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}}
@@ -50,6 +53,13 @@ def ask(kind, **fields):
 
 def texts(request):
     return [(message["role"], message["content"]) for message in request.prompt]
+
+
+def for_a_text_model(request):
+    """The roles and texts that it gets, and the name of a recent part that it does not."""
+    sight = Sight(LanguageModel("tiny", None, {"model_type": "llama"}, None, None), None)
+    prompt, unread = attachments.read(request, sight)
+    return [(message["role"], message["content"]) for message in images.marked(prompt)[0]], unread and unread.name
 
 
 def tool_loop(kind, result="OUT", arguments='{"path": "a"}', after=()):
@@ -124,8 +134,9 @@ def test_a_reminder_beside_a_result_joins_it():
 )
 def test_what_a_model_cannot_read_in_a_result_becomes_text(kind, part, text):
     request = ask(kind, **tool_loop(kind, result=[{"type": "text", "text": "See:"}, part]))
-    assert texts(request)[2] == ("tool", f"See:\n{text}")
-    assert len(request.notices) == ("omitted" in text)
+    shown, unread = for_a_text_model(request)
+    assert shown[2] == ("tool", f"See:\n{text}")
+    assert (unread is not None) == ("omitted" in text)
 
 
 @every_protocol
@@ -133,17 +144,18 @@ def test_a_picture_since_the_last_reply_is_refused_or_else_noted(kind):
     picture = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:," + "A" * 100_000}}]}
     reply = {
         "role": "assistant",
-        "content": "[This model reads only text, so this reply was written without the image.]\n\nHm.",
+        "content": "[This reply was written without the image. tiny cannot see images.]\n\nHm.",
     }
     for messages in ([picture], [picture, ASK], [ASK, picture], [ASK, reply, picture, ASK], [picture, reply]):
-        with pytest.raises(Refusal, match="image_url") as caught:
-            ask(kind, **{kind.PROMPT_FIELD: messages}, tools=[])
+        with pytest.raises(Refusal, match="tiny cannot see images") as caught:
+            for_a_text_model(ask(kind, **{kind.PROMPT_FIELD: messages}, tools=[]))
         assert caught.value.field == kind.PROMPT_FIELD
         pasted = ask(kind, **{kind.PROMPT_FIELD: messages})
-        assert pasted.unseen == "image" and ("user", PLACEHOLDER) in texts(pasted) and characters(pasted) < 1000
+        shown, unread = for_a_text_model(pasted)
+        assert unread == "image" and ("user", PLACEHOLDER) in shown and characters(pasted) < 1000
     later = ask(kind, **{kind.PROMPT_FIELD: [picture, reply, ASK]}, tools=[])
-    assert later.unseen is None and texts(later) == [("user", PLACEHOLDER), ("assistant", "Hm."), ("user", "Go.")]
-    assert ask(kind, **tool_loop(kind, result=picture["content"])).unseen == "image"
+    assert for_a_text_model(later) == ([("user", PLACEHOLDER), ("assistant", "Hm."), ("user", "Go.")], None)
+    assert for_a_text_model(ask(kind, **tool_loop(kind, result=picture["content"])))[1] == "image"
 
 
 def test_the_billing_line_is_dropped():

@@ -247,7 +247,7 @@ def schema_format(schema):
         ({"stop": ["a"] * 33}, "32 stop"),
         ({"top_logprobs": 21}, "top_logprobs"),
         ({"tool_choice": "required"}, "not in tools"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "cannot see images"),
         ({"messages": [{"role": "user", "content": "x" * 9000}]}, "context holds 8192"),
         (schema_format(nested(50)), "40 deep"),
         (schema_format({"type": "colour"}), "is not valid: its type"),
@@ -276,9 +276,9 @@ def test_errors_have_each_protocols_shape(server, gpt, claude):
 
 
 def test_a_body_past_the_limit_is_refused_in_each_protocols_shape(server):
-    stated = server.http.post("/v1/messages", content=b" " * 16_000_001)
+    stated = server.http.post("/v1/messages", content=b" " * 64_000_001)
     assert (stated.status_code, stated.json()["error"]["type"]) == (413, "request_too_large")
-    chunked = server.http.post("/v1/completions", content=iter([b" " * 1_000_000] * 17))
+    chunked = server.http.post("/v1/completions", content=iter([b" " * 1_000_000] * 65))
     assert (chunked.status_code, chunked.json()["error"]["type"]) == (413, "invalid_request_error")
 
 

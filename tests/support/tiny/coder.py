@@ -9,8 +9,10 @@ import json
 from itertools import pairwise
 
 import numpy as np
+from safetensors.numpy import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from . import seeing
 from .checkpoint import write, write_json
 
 CONTEXT = 65_536
@@ -18,6 +20,7 @@ COMMAND = "echo proof-$((6*7))"
 PROOF = "proof-42"
 AGAIN = "call-again"
 SUCCESS = "The tool gave its proof."
+FAILURE = "The tool gave no proof."
 SUMMARY = "Summary: the tool printed a great deal."
 COMPACTED = "The history was compacted."
 FILE_EDIT = "hello.txt\n```\nHello from the script.\n```\n"
@@ -54,7 +57,7 @@ def write_coder(folder, corpus, name, arguments, proof=PROOF, finishes_call=True
     scripts = [
         ["<think>", "I should run it.", "</think>", "\n\nRunning it.", "<tool_call>", call.removesuffix("}}"), *ending],
         ["<|proved|>", SUCCESS],
-        ["<|unproved|>", "The tool gave no proof."],
+        ["<|unproved|>", FAILURE],
         ["<|edit|>", FILE_EDIT],
         ["<|summarize|>", SUMMARY],
         ["<|compacted|>", COMPACTED],
@@ -84,4 +87,38 @@ def write_coder(folder, corpus, name, arguments, proof=PROOF, finishes_call=True
     template = TEMPLATE.replace("AGAIN", AGAIN).replace("PROOF", proof)
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": template}
     write_json(folder / "tokenizer_config.json", settings)
+    return folder
+
+
+def give_sight(folder):
+    """Make a coder a SmolVLM, for which a tool's result holds the proof only if it attends to an image's embeddings."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(list(seeing.SIGLIP_TOKENS))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    parts = "{% for part in message.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}"
+    content = "{% if message.content is string %}{{ message.content }}{% else %}" + parts + "{% endif %}"
+    template = settings["chat_template"].replace("{{ message.content }}", content)
+    # opencode sends a result's image in a message of the user's.
+    template = template.replace('last.role == "tool" %}', 'last.role == "tool" or last.content is not string %}')
+    write_json(folder / "tokenizer_config.json", settings | {"chat_template": template})
+    text_config = json.loads((folder / "config.json").read_text())
+    write_json(
+        folder / "config.json", seeing.MODELS["smolvlm"][-1] | {"model_type": "idefics3", "text_config": text_config}
+    )
+    write_json(folder / "preprocessor_config.json", seeing.SIGLIP_PROCESSOR)
+
+    # Only an image has anything in the last channel. Attention is even, and carries that channel to every later row.
+    tensors = load_file(folder / "model.safetensors") | seeing.tower_tensors("smolvlm")
+    tensors["model.embed_tokens.weight"][:, -1] = tensors["lm_head.weight"][:, -1] = 0
+    tensors["model.vision_model.post_layernorm.bias"][:] = 10
+    tensors["model.connector.modality_projection.proj.weight"][-1] = 1
+    attention = {name: tensors[f"model.layers.0.self_attn.{name}_proj.weight"] for name in "qvo"}
+    attention["q"][:] = attention["v"][:] = 0
+    attention["v"][0, -1] = 1
+    attention["o"][-1, 0] = 100
+    success, failure = map(tokenizer.token_to_id, (SUCCESS, FAILURE))
+    tensors["lm_head.weight"][success] = 0.99 * tensors["lm_head.weight"][failure]
+    tensors["lm_head.weight"][success, -1] = 3
+    save_file(tensors, folder / "model.safetensors")
     return folder
