@@ -171,6 +171,8 @@ class PromptEncoder:
             )
         if options.ignore_chat_template:
             raise OptionError("ignore_chat_template", "takes neither messages nor images. Leave it out, or give text.")
+        if messages[0]["role"] == "developer":  # This is OpenAI's newer name, which few templates know.
+            messages = [messages[0] | {"role": "system"}, *messages[1:]]
         messages, given = images.marked(messages)
         if given:
             self._seeing().require()

@@ -12,8 +12,11 @@ if TYPE_CHECKING:
     from .._engine.core import EngineCore
     from .._vision.image import Image
 
+# Greedy decoding makes thinking models loop, so every command that holds conversations follows the model.
+REPLY = [flag.replace(default="model") if flag.name == "sampling" else flag for flag in flags.REPLY]
 
-@flags.with_flags(flags.MODELS, flags.REPLY, flags.CACHE)
+
+@flags.with_flags(flags.MODELS, REPLY, flags.CACHE)
 def chat(
     config: LoadConfig,
     use_default_chat_template: mlx_lm_flags.DefaultTemplate = False,
@@ -26,6 +29,7 @@ def chat(
     from .._resolve.route import resolve
 
     core = open_core(resolve(config))
+    core.settle_sampling()
     converse(mlx_lm_flags.with_default_template(core) if use_default_chat_template else core, colour)
 
 

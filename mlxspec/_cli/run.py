@@ -1,7 +1,6 @@
 """`mlxspec run`."""
 
 import sys
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,10 +13,8 @@ from . import chat, flags, generate, terminal
 if TYPE_CHECKING:
     from .._resolve.route import Route
 
-REPLY = [flag.replace(default="model") if flag.name == "sampling" else flag for flag in flags.REPLY]
 
-
-@flags.with_flags(flags.without(flags.MODELS, "model"), REPLY, flags.CACHE)
+@flags.with_flags(flags.without(flags.MODELS, "model"), chat.REPLY, flags.CACHE)
 def run(
     config: LoadConfig,
     model: Annotated[str, Argument(help="A short name such as qwen3.6-27b, a Hub id or a folder.")],
@@ -32,14 +29,11 @@ def run(
         raise MlxspecError("--json needs a prompt. Give one after the model's name.")
     text = None if prompt is None else generate.read_prompt(prompt)
     images = generate.read_images(image)
-    from .._checkpoint.generation_config import recommended_sampling
     from .._engine.opening import open_core
     from .._resolve.route import resolve
 
-    resolved = resolve(config.updated(model=model), partial(_ask, yes=yes))
-    if not recommended_sampling(resolved.folder):  # Greedy is this model's own sampling, and needs no warning.
-        resolved = replace(resolved, config=resolved.config.updated(sampling="greedy"))
-    core = open_core(resolved)
+    core = open_core(resolve(config.updated(model=model), partial(_ask, yes=yes)))
+    core.settle_sampling()
     if text is None:
         chat.converse(core, colour, images)
     elif as_json:

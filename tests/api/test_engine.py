@@ -70,6 +70,18 @@ def test_a_tool_loop_appends_the_result_and_what_the_tool_returned(thinker):
     assert second.cached_tokens >= first.prompt_tokens - 3
 
 
+def test_messages_may_have_openais_parts_and_its_developer_role(thinker):
+    theirs = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+    ]
+    first = thinker.generate(
+        [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}], tools=TOOLS
+    )
+    second = thinker.generate(theirs, tools=TOOLS)
+    assert second.prompt_tokens == first.prompt_tokens and second.tool_calls
+
+
 def test_tool_choice_forbids_or_forces_a_call(thinker):
     assert thinker.generate(ASK, tools=TOOLS, tool_choice="none", max_tokens=9).tool_calls == []
     named = {"type": "function", "function": {"name": "weather"}}
@@ -291,7 +303,7 @@ def test_temperature_is_temp_and_a_seed_of_minus_one_is_none(engine):
 
 
 def test_the_typed_keywords_are_the_options():
-    only_python = {"temperature", "tools", "tool_choice", "parallel_tool_calls"}
+    only_python = {"temperature", "images", "tools", "tool_choice", "parallel_tool_calls"}
     assert set(CallKeywords.__annotations__) == set(Options.model_fields) | only_python
     for name, field in Options.model_fields.items():  # Each keyword's type has room for the option's default.
         pydantic.TypeAdapter(CallKeywords.__annotations__[name]).validate_python(field.default)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import signal
 import sys
 
@@ -88,6 +89,24 @@ def test_think_switches_reasoning_however_it_was_turned_off(thinker, piped, aske
     outcome = piped(b"a\n/think\nb\n/think on\nc\n/think\nd\n", "--model", thinker, "-m", 3, *off)
     assert outcome.out == f"It is sunny.\n{REASONED}\n{REASONED}\nIt is sunny.\n"
     assert asked[2][3] == {"role": "assistant", "content": "Checking.", "reasoning_content": "I should look."}
+
+
+def test_think_starts_from_the_templates_own_default(thinker, piped, tmp_path):
+    folder = shutil.copytree(thinker, tmp_path / "quiet")
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace("enable_thinking is false", "not enable_thinking"))
+    assert piped(b"a\n/think\nb\n", "--model", folder, "-m", 3).out == f"It is sunny.\n{REASONED}\n"
+
+
+def test_chat_samples_as_the_model_recommends(thinker, piped, tmp_path):
+    def chat(folder, *flags):
+        return piped(b"a\n", "--model", folder, "-m", 3, "--seed", 1, *flags)
+
+    folder = shutil.copytree(thinker, tmp_path / "hot")
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 99}')
+    assert chat(folder).out == chat(thinker, "--temp", 99).out != f"{REASONED}\n"
+    greedy = chat(thinker)
+    assert chat(folder, "--sampling", "greedy").out == greedy.out == f"{REASONED}\n" and "greedy" not in greedy.err
 
 
 def test_a_message_that_does_not_fit_is_dropped_and_the_chat_goes_on(checkpoint, piped, asked):
