@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import events
-    from ._api import load
+    from ._api import Engine, load
     from ._chat.result import Chunk, Result, ToolCall
-    from ._engine.engine import Engine
     from ._errors import MlxspecError, SchemaMismatchError
 
 __version__ = "0.1.0"
@@ -16,7 +15,6 @@ __all__ = ["Chunk", "Engine", "MlxspecError", "Result", "SchemaMismatchError", "
 # Importing mlx-lm takes seconds, which `mlxspec --help` and a mistyped flag should not wait for.
 _HOMES = {
     **dict.fromkeys(("Chunk", "Result", "ToolCall"), "_chat.result"),
-    "Engine": "_engine.engine",
     **dict.fromkeys(("MlxspecError", "SchemaMismatchError"), "_errors"),
 }
 

@@ -12,11 +12,8 @@ if TYPE_CHECKING:
     from .._engine.core import EngineCore
     from .._vision.image import Image
 
-# Greedy decoding makes thinking models loop, so every command that holds conversations follows the model.
-REPLY = [flag.replace(default="model") if flag.name == "sampling" else flag for flag in flags.REPLY]
 
-
-@flags.with_flags(flags.MODELS, REPLY, flags.CACHE)
+@flags.with_flags(flags.MODELS, flags.CONVERSATION, flags.CACHE)
 def chat(
     config: LoadConfig,
     use_default_chat_template: mlx_lm_flags.DefaultTemplate = False,

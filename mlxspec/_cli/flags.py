@@ -61,8 +61,10 @@ REPLY = [
     *_options("Reply", "thinking", "thinking_budget"),
     *_options("Sampling", "sampling", "temp", "top_p", "top_k", "min_p", "seed"),
     *_options("Sampling", "min_tokens_to_keep", "xtc_probability", "xtc_threshold"),
-    *_options("Sampling", "repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *_options("Sampling", "repetition_penalty", "repetition_context_size", "presence_penalty", "frequency_penalty"),
 ]
+# Greedy decoding makes thinking models loop, so the commands that hold conversations follow the model.
+CONVERSATION = [flag.replace(default="model") if flag.name == "sampling" else flag for flag in REPLY]
 CACHE = [
     *_options("Cache", "prefill_step_size", "kv_bits", "kv_group_size", "quantized_kv_start"),
     _flag("Cache", "max_context", int | None, None, "The context to allow, in place of the model's own."),
@@ -89,7 +91,7 @@ def with_flags(*groups: list[inspect.Parameter]) -> Callable[[Callable[..., None
         def run(invocation: Context, **given: Any) -> None:
             settings = {parameter.name: given.pop(parameter.name) for parameter in shared}
             if "sampling" in settings:  # A flag's own default must not hide the model's, which a request can ask for.
-                untyped = [name for name in RECOMMENDED if not is_typed(invocation, name)]
+                untyped = [name for name in (*RECOMMENDED, "repetition_context_size") if not is_typed(invocation, name)]
                 settings = {name: value for name, value in settings.items() if name not in untyped}
             if settings.get("chat_template_config") is not None:
                 settings["chat_template_config"] = _json(settings["chat_template_config"])

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from .._resolve.route import Route
 
 
-@flags.with_flags(flags.without(flags.MODELS, "model"), chat.REPLY, flags.CACHE)
+REPLY = flags.CONVERSATION
+
+
+@flags.with_flags(flags.without(flags.MODELS, "model"), flags.CONVERSATION, flags.CACHE)
 def run(
     config: LoadConfig,
     model: Annotated[str, Argument(help="A short name such as qwen3.6-27b, a Hub id or a folder.")],

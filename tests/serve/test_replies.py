@@ -202,5 +202,11 @@ def test_a_request_may_widen_the_repetition_penalty_to_reach_a_long_loop(engine,
     assert (reply.reasoning == "Hmm") == repeats
 
 
+def test_the_flag_widens_the_repetition_penalty(cli, folder):
+    command = ["generate", "--model", folder, "--backend", "stock", "-p", "Hmm" + "." * 30, "-m", 1, "--json"]
+    command += ["--repetition-penalty", 1000]
+    assert cli(*command).json()["text"] == "Hmm" != cli(*command, "--repetition-context-size", -1).json()["text"]
+
+
 def test_a_seed_of_minus_one_is_random(engine):
     assert len({served(engine, temperature=50, seed=-1)[0].reasoning for _ in range(3)}) > 1
