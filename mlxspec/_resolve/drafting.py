@@ -18,7 +18,7 @@ from .._options import METHODS
 from . import advice, catalogue, drafters, hub, inventory, sources
 from .drafters import LOOKUP, KnownDrafter
 from .fit.fit import Fit
-from .sources import Step, Supply
+from .supply import Step, Supply
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def named(drafter: Any, config: LoadConfig, is_base: bool = False) -> Drafting:
     path = catalogue.shipped(name)
     if hub.is_local(path):
         is_head_file = path.endswith(".safetensors")
-        supply = Supply(name, Path(path).expanduser() if is_head_file else hub.fetch(path), {})
+        supply = Supply(name, Path(path).expanduser() if is_head_file else hub.local_folder(path), {})
     else:
         supply = sources.drafter(name, config.method, config.trust_remote_code)
     if is_difference(stored := supply.config or _config_in(supply.folder)):
@@ -151,7 +151,7 @@ class Chooser:
         elif config.method != "auto":
             yield _with(possible[0], target, config)
         else:
-            yield from self._fitting(possible)
+            yield from self._fitting(ranked, possible[0])
             yield BY_LOOKUP
 
     def _can_get(self, known: KnownDrafter) -> bool:
@@ -159,11 +159,12 @@ class Chooser:
             return False
         return known.is_at_hand or self.may_download
 
-    def _fitting(self, possible: list[KnownDrafter]) -> Iterator[Drafting]:
-        fitting = [known for known in possible if self.fit is None or self.fit.fits(known)]
-        if possible[0] not in fitting:
-            log.info(f"There is no room for the {possible[0].method} drafter beside this model.")
-        elif possible[0] == drafters.OWN_HEAD and (faster := [known for known in fitting[1:] if not known.outranked]):
+    def _fitting(self, ranked: list[KnownDrafter], first: KnownDrafter) -> Iterator[Drafting]:
+        fitting = [known for known in ranked if self.fit is None or self.fit.fits(known)]
+        faster = [known for known in fitting if not known.is_at_hand and not known.outranked]
+        if first not in fitting:
+            log.info(f"There is no room for the {first.method} drafter beside this model.")
+        elif first == drafters.OWN_HEAD and faster:
             log.info(f"A drafter is expected to be faster than the model's own head: add --draft-model {faster[0].id}")
         for known in filter(self._can_get, fitting):
             try:

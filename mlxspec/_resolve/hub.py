@@ -301,9 +301,6 @@ def local_folder(name: str) -> Path:
     raise MlxspecError(f"{name} is a file. Give the folder that holds the model's config.json.")
 
 
-fetch = local_folder
-
-
 def require_disk(place: Path, needed: int, task: str, alternative: str) -> None:
     existing = next(folder for folder in [place, *place.absolute().parents] if folder.exists())
     free = shutil.disk_usage(existing).free

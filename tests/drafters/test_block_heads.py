@@ -461,9 +461,9 @@ def test_a_bench_case_compares_the_models_own_head_with_block_heads(pair, cli, m
     for name in ("qwen3.8-27b-4bit", "qwen3.8-27b-8bit", "qwen-35b-a3b"):
         case = cases.read(name)
         listed = {drafter["id"]: drafter["method"] for drafter in catalogue.by_name(case["model"])["drafters"]}
-        assert [listed[each] for each in (case["head_from"], *case["other_drafters"])] == ["mtp", "dflash2", "dspark"]
+        assert [case["method"], *(listed[each] for each in case["other_drafters"])] == ["mtp", "dflash2", "dspark"]
     settings = pair("dflash2")
-    case = {"model": str(settings["model"]), "other_drafters": [str(settings["draft_model"])]}
+    case = {"model": str(settings["model"]), "method": "mtp", "other_drafters": [str(settings["draft_model"])]}
     monkeypatch.setattr(cases, "read", lambda _: case)
     prompts = settings["draft_model"] / "prompts.txt"
     prompts.write_text("hi")

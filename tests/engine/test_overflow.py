@@ -1,6 +1,7 @@
 """A model that overflows our own cast to float16. The oracle is the same model, loaded in bfloat16 from the start."""
 
 import json
+import shutil
 
 import mlx.core as mx
 import pytest
@@ -80,6 +81,17 @@ def test_everything_that_shares_the_model_starts_over(hybrid, tmp_path):
     *_, last = talk.stream(CALM)
     assert (last.result.cached_tokens, last.result.tokens) == (0, published(hybrid, CALM))
     batch.scheduler.close()
+
+
+def test_check_and_bench_go_on_too(hybrid, cli, tmp_path):
+    checked = cli("check", "--model", hybrid, "-p", "zz top", "-m", 8, "--backend", "stock", "--json")
+    findings = {finding["name"]: finding["status"] for finding in json.loads(checked.out)["findings"]}
+    assert findings["output"] == "ok" and "reloaded as published" in checked.err
+    shutil.rmtree(overflow.folder())
+    (tmp_path / "prompts.txt").write_text("zz top")
+    flags = ["--prompts", tmp_path / "prompts.txt", "-m", 4, "--repeats", 1, "--methods", "mtp:2", "--no-mlx-lm"]
+    timed = cli("bench", "--model", hybrid, *flags, "--backend", "stock", "--json")
+    assert timed.json()["complete"] and "reloaded as published" in timed.err
 
 
 def test_a_cast_that_the_user_asked_for_is_kept(hybrid, cli):

@@ -49,7 +49,7 @@ def launch(name: str, arguments: list[str], choice: ServerChoice) -> int:
         if endpoint.context < SMALL_CONTEXT:
             log.warning(
                 f"The context holds only {endpoint.context} tokens, and {agent.title}'s own prompt may fill much of "
-                "it. Use a larger --max-context, or a model with a longer context."
+                "it. If memory is the limit, use --kv-bits 8 or a smaller model. If not, raise --max-context."
             )
         setup = agent.configure(Session(endpoint, program, arguments, Path(scratch)))
         return _run([program, *setup.arguments], os.environ | setup.environment)
