@@ -14,9 +14,6 @@ if TYPE_CHECKING:
     from .._resolve.route import Route
 
 
-REPLY = flags.CONVERSATION
-
-
 @flags.with_flags(flags.without(flags.MODELS, "model"), flags.CONVERSATION, flags.CACHE)
 def run(
     config: LoadConfig,

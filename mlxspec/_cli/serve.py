@@ -14,7 +14,7 @@ from typer import Option
 from .._config import LoadConfig
 from .._decoding import decode
 from .._errors import MlxspecError, as_flag, log
-from . import flags, mlx_lm_flags, run
+from . import flags, mlx_lm_flags
 
 if TYPE_CHECKING:
     from .._engine.core import EngineCore
@@ -80,7 +80,7 @@ def _each_models_config(config: LoadConfig, models: list[str], drafters: list[st
 
 @flags.with_flags(
     flags.without(flags.MODELS, "model", "draft_model"),
-    flags.without(run.REPLY, "system_prompt", "stop", "seed"),
+    flags.without(flags.CONVERSATION, "system_prompt", "stop", "seed"),
     flags.CACHE,
 )
 def serve(
