@@ -21,14 +21,17 @@ from .tools import Json, Tool
 
 PromptInput = str | Sequence[Mapping[str, Any]] | Sequence[int]
 MAX_CHARACTERS = 16_000_000
+MAX_MESSAGES = 24_000
 # A text with more characters than this for each token of the context is counted in slices before it is tokenized.
 SUSPECT_LENGTH = 6
+SUSPECT_BYTES = 400_000  # So is a text past this size, unless it is sure to fit. A tokenizer takes 200 times as much.
 SLICE = 32_768
 SLICE_ERROR = 8  # A cut adds at most about this many tokens.
 # A boundary stays this far short of where two texts part. One token may merge with what follows it, and a draft head
 # reads one token ahead of the cache.
 BOUNDARY_MARGIN = 2
 MIN_BOUNDARY_GAP = 16  # Boundaries that are closer than this are not worth a snapshot each.
+MAX_RERENDERED = 4000  # More messages than this take too long to render again for each boundary.
 
 # These stand for whatever comes later in a conversation. They start with characters that few real messages do.
 LATER_QUESTION = {"role": "user", "content": "\u2047"}
@@ -116,7 +119,7 @@ class PromptEncoder:
         message has an image, one more is before that, for the same text with another image.
         """
         tokens = prompt.tokens
-        if not prompt.is_chat:
+        if not prompt.is_chat or len(prompt.messages) > MAX_RERENDERED:
             ends = [at for at, token in enumerate(tokens[:-1], 1) if token in self.tokenizer.eos_token_ids]
             return sorted({*ends[:1], *ends[-2:]}) or [len(tokens) - 1]
         messages = prompt.messages[:-1] if prompt.is_continued else prompt.messages
@@ -171,6 +174,8 @@ class PromptEncoder:
             )
         if options.ignore_chat_template:
             raise OptionError("ignore_chat_template", "takes neither messages nor images. Leave it out, or give text.")
+        if len(messages) > MAX_MESSAGES:
+            raise ContextLengthError(f"A prompt may have {MAX_MESSAGES:,} messages. Shorten it.", context_length)
         if messages[0]["role"] == "developer":  # This is OpenAI's newer name, which few templates know.
             messages = [messages[0] | {"role": "system"}, *messages[1:]]
         messages, given = images.marked(messages)
@@ -230,7 +235,7 @@ class PromptEncoder:
             size = len(text.encode())
         except UnicodeEncodeError as error:
             raise MlxspecError("The prompt is not valid Unicode. Save or pass it as UTF-8.") from error
-        if size <= max(SLICE, SUSPECT_LENGTH * context_length):
+        if size <= max(SLICE, context_length, min(SUSPECT_LENGTH * context_length, SUSPECT_BYTES)):
             return
         count = 0
         for end in range(SLICE, len(text), SLICE):

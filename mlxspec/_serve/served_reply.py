@@ -65,7 +65,8 @@ def count_tokens(core: EngineCore, ask: ChatRequest) -> int:
     try:
         return len(core.encode(prompt, options, ask.toolset))
     except ContextLengthError as error:
-        assert error.tokens is not None
+        if error.tokens is None:
+            raise
         return error.tokens
 
 

@@ -7,8 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
+from support.dialects import model
 from support.large_bodies import BODIES, made
 
+from mlxspec._errors import ContextLengthError
+from mlxspec._options import Options
 from mlxspec._serve import json_reader
 from mlxspec._serve.chat_request import Refusal
 
@@ -39,6 +42,16 @@ def test_the_longest_history_is_joined_whole(name):
     kind, data = made(name)
     (message,) = kind.parse(data)[1].prompt
     assert (message["content"] + message.get("reasoning_content", "")).count("x") == 200 * 59_000
+
+
+def test_a_long_history_is_rendered_once_or_not_at_all(monkeypatch):
+    prompts = model("qwen3").prompts
+    turn = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    prompt = prompts.encode(turn * 2001, Options(), 10**6)
+    monkeypatch.delattr(type(prompts.template), "_render")
+    assert prompts.boundaries(prompt)[-1] > len(prompt) - 50
+    with pytest.raises(ContextLengthError, match="24,000 messages"):
+        prompts.encode(turn * 12_001, Options(), 10**6)
 
 
 def containers(value):
