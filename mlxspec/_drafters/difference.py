@@ -12,10 +12,12 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .._views import view
-from .heads.head import Tensors, parameters
+from .heads.head import Tensors
 from .heads.quantize import GROUP_SIZE
 
 Layers = dict[str, nn.Module]
+STEPS = 127  # A stored gain or shift is a whole number of steps, up to this many either way.
+SMALLEST_STEP = 2**-11
 RANGE_IN_UNITS = 4  # A shift counts in this share of its group's range, which is about one standard deviation.
 
 
@@ -63,13 +65,13 @@ def _changed_layer(layer: nn.Module, gains: mx.array, shifts: mx.array | None) -
     return {"weight": (groups * factors[..., None] + (shifts * unit)[..., None]).flatten(1)}
 
 
-def changed(base: Layers, difference: Tensors, rounded: bool = True) -> list[tuple[str, mx.array]]:
-    """Returns the parameters that differ from the base's, in their own types if they are `rounded`, or in float32."""
+def changed(base: Layers, difference: Tensors, as_stored: bool = True) -> list[tuple[str, mx.array]]:
+    """Returns the parameters that differ from the base's, in their own types if `as_stored`, or else in float32."""
     found = []
     for path in paths(difference):
         layer = base[path]
         for name, x in _changed_layer(layer, difference[f"{path}.gains"], difference.get(f"{path}.shifts")).items():
-            found.append((f"{path}.{name}", x.astype(layer[name].dtype) if rounded else x))
+            found.append((f"{path}.{name}", x.astype(layer[name].dtype) if as_stored else x))
     return found
 
 
@@ -92,10 +94,14 @@ def replacing(base: nn.Module, weights: Tensors) -> Tensors:
     return found
 
 
-def fits(base: nn.Module, difference: Tensors) -> bool:
-    layers = {path: layer for path, layer in base.named_modules() if can_change(layer)}
-    possible = nothing(layers) | parameters(base)
-    return all(name in possible and possible[name].shape == x.shape for name, x in difference.items())
+def rounded(learned: Tensors) -> Tensors:
+    """Gives each tensor of gains or shifts a few values. Its step is a power of 2, so rounding again is free."""
+
+    def on_steps(x: mx.array) -> mx.array:
+        step = 2 ** mx.ceil(mx.log2(mx.maximum(x.abs().max() / STEPS, SMALLEST_STEP)))
+        return (mx.round(x / step) * step).astype(mx.float16)
+
+    return {name: on_steps(x) for name, x in learned.items()}
 
 
 def applied(base: nn.Module, difference: Tensors) -> nn.Module:

@@ -1,5 +1,6 @@
 """A tuned drafter's folder. It holds the difference from a base, and enough to know that base and its target again."""
 
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,9 +16,9 @@ from .._errors import MlxspecError, WrongTargetError
 from .._files import staged
 from .._model import parts
 from .._model.config import Config, text_config
-from . import difference
+from . import difference, packing
 from .heads import identity
-from .heads.head import Tensors
+from .heads.head import Tensors, parameters
 
 MODEL_TYPE = "mlxspec_difference"
 VERSION = 1
@@ -62,6 +63,12 @@ def _first_weights(layers: difference.Layers, paths: list[str]) -> list[float]:
     return np.concatenate(rows).tolist()
 
 
+def _origins(base: nn.Module) -> Tensors:
+    """Returns all that a difference may hold, with the values that would change nothing."""
+    layers = {path: layer for path, layer in base.named_modules() if difference.can_change(layer)}
+    return {name: x.astype(mx.float16) for name, x in difference.nothing(layers).items()} | parameters(base)
+
+
 def write(folder: Path, description: Description, learned: Tensors, base: nn.Module, target: LanguageModel) -> None:
     """`base` is the network that was tuned, at the bits that it ran with. The folder must not exist yet."""
     layers = dict(base.named_modules())
@@ -74,10 +81,11 @@ def write(folder: Path, description: Description, learned: Tensors, base: nn.Mod
         bits={path: getattr(layers[path], "bits", None) for path in sampled},
         weights=_first_weights(layers, sampled),
     )
+    tensors = packing.packed(learned, _origins(base))
     with staged(folder) as stage:
         stage.mkdir()
         (stage / "config.json").write_text(description.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        mx.save_safetensors(str(stage / WEIGHTS), learned, {MARKS_KEY: marks.model_dump_json()})
+        mx.save_safetensors(str(stage / WEIGHTS), tensors, {MARKS_KEY: marks.model_dump_json()})
 
 
 @dataclass(frozen=True)
@@ -121,15 +129,17 @@ class StoredDifference:
         """Returns the difference, after checking that it was made from `base`, whose weights must have been read."""
         marks = self._marks()
         layers = dict(base.named_modules())
-        learned = files.read_tensors(self.folder / WEIGHTS)
         bits = {path: getattr(layers[path], "bits", None) for path in marks.bits if path in layers}
         if bits.keys() == marks.bits.keys() and bits != marks.bits:
             raise self._wrong_base(f"it has {_in_words(bits)}, and had {_in_words(marks.bits)}")
-        if bits != marks.bits or not difference.fits(base, learned):
+        if bits != marks.bits:
             raise self._wrong_base("its shapes differ")
         if not identity.are_close(marks.weights, _first_weights(layers, list(marks.bits))):
             raise self._wrong_base("its weights differ")
-        return learned
+        try:
+            return packing.unpacked(files.read_tensors(self.folder / WEIGHTS), _origins(base))
+        except (LookupError, ValueError, zlib.error) as error:
+            raise self._wrong_base("its shapes differ, or the difference is damaged") from error
 
     def _wrong_base(self, reason: str) -> MlxspecError:
         return MlxspecError(

@@ -14,6 +14,7 @@ from .._model.config import Config, text_config
 from . import catalogue, hub, inventory
 
 ON_THE_HUB = "on the Hub"
+TUNED_HERE = "tuned here"
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def _listed(drafter: dict[str, Any]) -> KnownDrafter:
 
 def _trained(note: trained.Note) -> KnownDrafter:
     """A tuned drafter has the size of its base. A model's own head has no folder to tell that by."""
-    known = KnownDrafter(note.method, str(note.output), "tuned here" if note.base else "trained here")
+    known = KnownDrafter(note.method, str(note.output), TUNED_HERE if note.base else "trained here")
     with suppress(MlxspecError):  # If its files are damaged, loading it says so.
         sized = on_disk(note.method, str(note.output), note.base or note.output, known.where)
         if note.method != "mtp" or str((sized.config or {}).get("model_type")).endswith("_mtp"):

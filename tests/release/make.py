@@ -55,8 +55,7 @@ def write_conversion(scratch):
     return mlxspec.load("converted", backend="stock", method="none").generate(releases.PROMPT, max_tokens=24).tokens
 
 
-def write_training():
-    """Interrupts a run, and then finishes a copy of it with no time left for another step."""
+def interrupt_after_three_steps(command, minutes):
     step = trainer.Trainer.step
 
     def interrupted_step(learner, *arguments):
@@ -69,9 +68,15 @@ def write_training():
         mock.patch.multiple(collect, BATCH=2, ANSWER_TOKENS=12),
         mock.patch.object(trainer.Trainer, "step", interrupted_step),
     ):
-        cli(*releases.TRAIN, "--minutes", "0.6", status=130)
+        cli(*command, "--minutes", minutes, status=130)
+
+
+def write_training():
+    """Interrupts a run, and finishes a copy of it with no time left. A run from that head is interrupted too."""
+    interrupt_after_three_steps(releases.TRAIN, "0.6")
     shutil.copytree("resumed.training", "trained.training")
     cli(*releases.TRAIN, "--minutes", "0.001", "--output", "trained")
+    interrupt_after_three_steps(releases.TUNE, "0.6")
 
 
 def write_calibration(cache):

@@ -6,6 +6,7 @@ gives the identity that the release would have written here, whichever machine m
 """
 
 import hashlib
+import itertools
 import json
 import shutil
 from importlib.metadata import version
@@ -98,6 +99,24 @@ def test_an_interrupted_training_run_goes_on_learning(cli, files, ticking):
     before = stored("trained/config.json")["training"]
     assert training["answer_tokens"] == before["answer_tokens"]
     assert training["steps"] > before["steps"]
+
+
+@newest_only
+def test_an_interrupted_run_from_a_head_keeps_its_answers_and_the_matrices_that_it_trained(cli, files, monkeypatch):
+    state = mx.load("continued.training/state.safetensors")
+    mx.eval(state)
+    scores = itertools.count()  # The newest weights then do best.
+    monkeypatch.setattr("mlxspec._tools.train.tuning.TuningLearner.acceptance", lambda _: [next(scores)])
+    outcome = cli(*releases.TUNE, "--minutes", 0.001)
+    assert outcome.status == 0 and "Answering" not in outcome.err, outcome.err
+    assert stored("continued/config.json")["training"]["kept_step"] == 3
+
+    head = load_core("llama", draft_model="continued", backend="stock").methods[0].network
+    for path, layer in head.named_modules():
+        if "weight" in layer:
+            weight = state[f"weight.{path}.weight"]
+            expected = mx.quantize(weight, 64, 8)[0] if "scales" in layer else weight.astype(mx.float16)
+            assert mx.array_equal(layer.weight, expected), path
 
 
 def test_a_calibration_is_found_and_built_on(cli, machine, calibrations):

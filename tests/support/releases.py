@@ -9,6 +9,7 @@ LLAMA = ["--model", "llama", "--backend", "stock"]
 BENCH = ["bench", *HYBRID, "--prompts", "prompts.txt", "--methods", "mtp:2,ngram", "--repeats", "1", "-m", "6"]
 BENCH += ["--no-mlx-lm", "--log", "bench.jsonl", "--json"]
 TRAIN = ["train", *LLAMA, "--prompts", "prompts.txt", "--output", "resumed"]
+TUNE = [*TRAIN, "--draft-model", "trained", "--output", "continued"]
 REPORTS = {
     "generate": ["generate", *HYBRID, "--prompt", PROMPT, "-m", "8", "--json"],
     "plan": ["plan", "--model", "converted", "--chip", "M2 Max", "--memory", "32", "--json"],

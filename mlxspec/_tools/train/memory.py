@@ -8,6 +8,7 @@ from ... import _machine
 from ..._drafters import difference
 from ..._errors import MlxspecError
 from ..._model.parts import weight_bytes
+from .answers import CHOICES
 from .data import BYTES_AT_ONCE
 from .students import Student
 from .study import ANSWER_TOKENS, CONTEXT_TOKENS
@@ -16,7 +17,9 @@ from .tuner import BATCH_ROWS
 FLOAT = 4
 # A step holds the difference, Adam's two averages, the next of each, the gradient, and the scales and their gradient.
 COPIES_OF_DIFFERENCE = 9
-COPIES_OF_ACTIVATIONS = 2  # Attention and what lies between the matrices take less than their inputs and outputs.
+COPIES_OF_ACTIVATIONS = 2  # What lies between the matrices takes less than their inputs and outputs.
+COPIES_OF_ATTENTION = 3
+USUAL_HEAD_WIDTH = 64
 COPIES_OF_MATRIX = 3  # One matrix at a time is dequantized, and has a gradient of its whole size.
 COPIES_OF_LOGITS = 3
 
@@ -26,24 +29,36 @@ def _shape(layer: nn.Module) -> tuple[int, int]:
     return rows, words * 32 // layer.bits if "scales" in layer else words
 
 
-def step_bytes(student: Student, vocab_size: int, positions: int) -> int:
-    """The most that a step or a score takes on a batch with this many positions, with the drafter's own weights."""
+def _attention_heads(network: nn.Module) -> int:
+    """This is the sum over its layers."""
+    layers = (layer for layer in network.modules() if "q_proj" in layer)
+    return sum(len(layer.q_proj.weight) // getattr(layer, "head_dim", USUAL_HEAD_WIDTH) for layer in layers)
+
+
+def step_bytes(student: Student, vocab_size: int, positions: int, rows: float) -> int:
+    """The most that a step or a score takes with the drafter's own weights, if these `positions` make these `rows`."""
     layers = student.tuned_layers()
     matrices = [layer for layer in layers.values() if layer.weight.ndim == 2]
     inner = [_shape(layer) for layer in matrices if not student.is_output(layer)]
     unquantized = sum(layer.weight.size for layer in matrices if "scales" not in layer)
-    floats = (
-        COPIES_OF_DIFFERENCE * sum(x.size for x in difference.nothing(layers).values())
-        + COPIES_OF_ACTIVATIONS * positions * student.passes * sum(map(sum, inner))
+    step = (
+        COPIES_OF_ACTIVATIONS * rows * sum(map(sum, inner))
+        + COPIES_OF_ATTENTION * rows * positions * _attention_heads(student.network)
         + COPIES_OF_MATRIX * (max(map(math.prod, inner), default=0) + unquantized)
-        + COPIES_OF_LOGITS * positions * vocab_size
+        + COPIES_OF_LOGITS * rows * min(vocab_size, CHOICES * positions)
     )
-    return weight_bytes(student.network) + int(FLOAT * floats)
+    score = COPIES_OF_LOGITS * positions * vocab_size
+    learned = COPIES_OF_DIFFERENCE * sum(x.size for x in difference.nothing(layers).values())
+    return weight_bytes(student.network) + int(FLOAT * (learned + max(step, score)))
 
 
 def needed(student: Student, vocab_size: int) -> int:
     """The most that tuning takes beside the target, with the stored answers that it reads."""
-    return step_bytes(student, vocab_size, max(BATCH_ROWS, CONTEXT_TOKENS + ANSWER_TOKENS)) + BYTES_AT_ONCE
+    many_short = step_bytes(student, vocab_size, BATCH_ROWS, BATCH_ROWS * student.passes)
+    one_long = step_bytes(
+        student, vocab_size, CONTEXT_TOKENS + ANSWER_TOKENS, CONTEXT_TOKENS + ANSWER_TOKENS * student.passes
+    )
+    return max(many_short, one_long) + BYTES_AT_ONCE
 
 
 def require_room(student: Student, name: str) -> None:

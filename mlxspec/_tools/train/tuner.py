@@ -25,6 +25,7 @@ from .pieces import Pieces, Tape
 from .score import HeldOutScore
 from .students import student_of
 from .study import study
+from .trainer import SHARPEN
 
 RATE = 2e-3  # This is the peak learning rate.
 WARM_UP_STEPS = 10
@@ -33,7 +34,6 @@ SQUARE_MOMENTUM = 0.99
 EPSILON = 1e-8
 BATCH_ROWS = 800  # A step takes examples with this many positions in all, or one longer example.
 STUDY_ROWS = 32  # The target reads this many tokens in one piece, which is one tile of Metal's matmul.
-SHARPEN = 1.5  # Both sides' logits are multiplied by this, since acceptance depends mostly on the likeliest tokens.
 
 
 class Tuner:
@@ -101,7 +101,7 @@ class Tuner:
         The softmax covers only the tokens that the target ranks high somewhere in the batch.
         """
         student = self.student
-        student.network.load_weights(difference.changed(self._layers, learned, rounded=False), strict=False)
+        student.network.load_weights(difference.changed(self._layers, learned, as_stored=False), strict=False)
         rows = np.flatnonzero(np.isin(self._tokens, batch.choices))
         total = mx.array(0.0)
         if not rows.size:
@@ -110,7 +110,7 @@ class Tuner:
         for depth, (own, weight) in enumerate(zip(logits, student.depth_weights, strict=True)):
             wanted = _target_probabilities(batch, positions, depth + 1, self._tokens[rows])
             wanted *= weight / max(batch.scored(1)[:, positions].sum(), 1)
-            drafted = student.ops.softmax(mx.stop_gradient(own) * SHARPEN)
+            drafted = student.ops.softmax(mx.stop_gradient(own))
             gradient = drafted * mx.array(wanted.sum(-1, keepdims=True)) - mx.array(wanted)
             total = total + (mx.stop_gradient(gradient) * own).sum()
         return total
@@ -120,8 +120,8 @@ class Tuner:
         student = self.student
         right = []
         counted = []
+        student.network.load_weights(difference.changed(self._layers, self.difference()), strict=False)
         for group in by_length(examples, BATCH_ROWS):
-            student.network.load_weights(difference.changed(self._layers, self.difference()), strict=False)
             batch = self._batch(group)
             drafts, positions = student.drafts(batch)
             yield from self._tape.evaluate_outputs(drafts)
@@ -135,7 +135,7 @@ class Tuner:
 
     def difference(self) -> Tensors:
         """What has been learned, as it is stored."""
-        return self._replacements | {name: x.astype(mx.float16) for name, x in self._learned.items()}
+        return self._replacements | difference.rounded(self._learned)
 
     def go_on_from(self, learned: Tensors) -> None:
         """Takes up a difference in place of its own."""
