@@ -59,6 +59,16 @@ class CallDropped(_Event):
 
 
 @dataclass(frozen=True)
+class Timings:
+    """What a reply took. Unlike its text, this differs from run to run."""
+
+    prefill_seconds: float = 0.0  # From the start of the prefill to the first token.
+    decode_seconds: float = 0.0  # From the first token to the last.
+    drafted: int = 0  # These are draft tokens from any source.
+    accepted: int = 0
+
+
+@dataclass(frozen=True)
 class End(_Event):
     reason: str  # This is stop, length or tool_calls.
     stop: str | None  # This is the stop string, if one ended the reply.
@@ -70,6 +80,7 @@ class End(_Event):
     drafted: int  # These are the prediction's. Other drafts are not counted, as they may be from others' replies.
     accepted: int  # Those of them that are in the reply.
     context_full: bool = False  # If so, the context ended the reply, and not its limit on length.
+    timings: Timings = field(default=Timings(), compare=False)
 
 
 ReplyEvent = Reasoning | Text | CallStart | CallDelta | CallEnd | CallDropped

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from .._decode.policy import Policy
 from .._decode.request import Request
 from .._decode.round import Plan, Round
+from .._decode.trace import BackOff
+from . import back_off
 from .batch import share_chains
 from .calibration import Calibration
 from .choice import PLAIN, RoundCost
@@ -24,6 +26,7 @@ LONGEST_STRETCH = 12  # up to this many.
 # Prices are relative to a plain step, so one is timed now and then. It may lose this share of the time,
 PLAIN_STEP_SHARE = 0.003
 PLAIN_STEP_EVERY = (20, 128)  # but comes after no fewer rounds than the first of these, and no more than the second.
+LONGEST_PAUSE = 0.1  # A pause between rounds of more than this share of a round's time is spent on other work.
 
 
 class Controller(Policy):
@@ -42,6 +45,7 @@ class Controller(Policy):
         self.timings: dict[tuple[int, Work], list[float]] = defaultdict(list)
         self.plain_step_every: float = PLAIN_STEP_EVERY[0]
         self.times_queued_passes = False  # Whether the last round was queued ahead, and could be timed all the same.
+        self.times_plain_step = False  # Whether the last plans were only for that.
         self.began = 0.0
         self.ended = 0.0
 
@@ -49,7 +53,8 @@ class Controller(Policy):
         self.began = self.clock()
         if requests != self.requests:
             self._start_batch(requests)
-        if self._plain_step_is_due:
+        self.times_plain_step = self._plain_step_is_due
+        if self.times_plain_step:
             return [PIPELINED if self.times_queued_passes else PLAIN.plan] * len(requests)
         if self.standing is None or self.rounds_left <= 0:
             self.standing = self._start_stretch()
@@ -110,10 +115,15 @@ class Controller(Policy):
         seconds = self.ended - self.began
         # A round's time is its own only if no pass ran into it or out of it. A queued pass runs while the reader
         # has the last tokens, and a reply's first round waits for its prompt.
-        is_steady = was_queued == next_is_queued and (not was_queued or paused < 0.1 * seconds)
+        is_steady = was_queued == next_is_queued and (not was_queued or paused < LONGEST_PAUSE * seconds)
         for verified, new_tokens in zip(rounds, tokens, strict=True):
+            stats = verified.request.stats
+            if stats.trace and stats.rounds:
+                own_seconds = seconds + min(paused, LONGEST_PAUSE * seconds)
+                plain_step = self.calibration.costs.plain_seconds(len(rounds))
+                stats.trace.time_round(own_seconds, plain_step, self._back_off(verified))
             self.planners[verified.request].learn(verified, new_tokens)
-            is_steady = is_steady and verified.request.stats.rounds > 0
+            is_steady = is_steady and stats.rounds > 0
             if verified.plan.probe and len(new_tokens) > 1:  # The drafter may have come to pay.
                 self.rounds_left = 0
         if was_queued and not next_is_queued:  # The plans only stopped the queue, and have yet to be carried out.
@@ -124,6 +134,15 @@ class Controller(Policy):
         if self._plain_step_is_due:
             self._update()
             self.rounds_left = 0
+
+    def _back_off(self, verified: Round) -> BackOff | None:
+        if verified.num_draft_tokens:
+            return None
+        if verified.plan.method:
+            return back_off.UNSURE
+        if self.times_plain_step or self.standing is None:
+            return back_off.TIMING
+        return back_off.explain(self.planners[verified.request], self.standing)
 
     def release(self, request: Request) -> None:
         if self.planners.pop(request, None):

@@ -36,6 +36,7 @@ SHARED_NOISE = 0.2  # This share of its variance does not average out over the r
 THOMPSON_SCALE = 0.55  # Draws are narrower than the posterior by this factor, because replies are short.
 FAR_PRICE_FLOOR = 0.6  # Trying many rows in vain is dear, so their prices are drawn no lower than this of the mean.
 LEAST_ROW_PRICE = 0.004  # No row is free.
+KNOWN_WITHIN = 0.1  # A plain step's time is known once its standard deviation, relative to it, is below this.
 
 
 class Work(NamedTuple):
@@ -165,10 +166,7 @@ class Costs:
         covariance[0, 0] += count * STEP_TIME_DRIFT**2
 
         # Linearize: H is the measurement's gradient at the present state.
-        amounts = np.array([0.0, *work, *_row_amounts(rows)[rows].tolist()])
-        steps = max(1 + float(amounts @ self.mean), 0.5)
-        jacobian = amounts / steps
-        jacobian[0] = 1
+        steps, jacobian = self._linearize(rows, work)
 
         # The innovation is y = z - h(x), and its variance is S = H P H' + R.
         innovation = math.log(max(seconds, 1e-9)) - (float(self.mean[0]) + math.log(steps))
@@ -194,6 +192,20 @@ class Costs:
         self._keep_positive()
         is_plain = rows == work.others + 1 and not work.drafts
         self.rounds_since_plain = 0 if is_plain and abs(excess) < 1 else self.rounds_since_plain + count
+
+    def _linearize(self, rows: int, work: Work) -> tuple[float, np.ndarray]:
+        """A round's expected cost in plain steps, and the gradient of its measurement."""
+        amounts = np.array([0.0, *work, *_row_amounts(rows)[rows].tolist()])
+        steps = max(1 + float(amounts @ self.mean), 0.5)
+        jacobian = amounts / steps
+        jacobian[0] = 1
+        return steps, jacobian
+
+    def plain_seconds(self, sequences: int) -> float | None:
+        """What a round of plain decoding takes for so many sequences, if that is known."""
+        steps, jacobian = self._linearize(sequences, Work(others=sequences - 1))
+        is_known = jacobian @ self.covariance @ jacobian < KNOWN_WITHIN**2
+        return math.exp(self.mean[0]) * steps if is_known else None
 
     def _keep_positive(self) -> None:
         """Project the most negative price onto zero. The prices that it made up for come down."""

@@ -15,6 +15,7 @@ from .draft import Budget, Continuation, Draft, DrafterSpec, Source
 from .logprobs import logprobs
 from .reply import TokenOrigin
 from .request import Request
+from .trace import TracedRound
 
 NO_DRAFT = Budget(0)
 NOT_FINITE = -1  # In an outcome, this stands for the token of a row whose logits hold NaN or have overflowed.
@@ -64,13 +65,16 @@ class Round:
         """How many of the draft tokens came before any that were looked up or forced."""
         return self.num_draft_tokens - sum(len(found.tokens) for found in self.found)
 
+    @property
+    def parents(self) -> list[int]:
+        return self.tree.parents if self.tree else list(range(-1, self.num_draft_tokens))
+
     def read(self) -> tuple[list[int], list[int]]:
         """Wait for the device. Returns the accepted tokens with the bonus token, and the rows that gave them."""
         values: list[int] = self.outcome.tolist()  # type: ignore[assignment]
         draft_tokens = values[: self.num_draft_tokens]
         sampled = values[self.num_draft_tokens :]
-        parents = self.tree.parents if self.tree else list(range(-1, self.num_draft_tokens))
-        path = accepted_path(parents, draft_tokens, sampled)
+        path = accepted_path(self.parents, draft_tokens, sampled)
         return [sampled[row] for row in path], path
 
 
@@ -139,13 +143,31 @@ def _not_finite_error(request: Request) -> NotFiniteError:
 
 
 def _origins(verified: Round, path: list[int]) -> list[TokenOrigin]:
-    """Where each of a round's tokens came from. The host already has all that this needs."""
+    """Where each of a round's tokens came from."""
+    origins = _draft_origins(verified)
+    return [*(origins[row - 1] for row in path[1:]), TokenOrigin.TARGET]
+
+
+def _draft_origins(verified: Round) -> list[TokenOrigin]:
+    """Where each draft token came from. The host already has all that this needs."""
     proposed = [LOOKED_UP_IN[source] for source in verified.sources[: verified.num_proposed]]
     origins = proposed or [TokenOrigin.DRAFTER] * verified.num_proposed
     for found in verified.found:
         origins += [TokenOrigin.GRAMMAR] * found.forced
         origins += [LOOKED_UP_IN[found.source]] * (len(found.tokens) - found.forced)
-    return [*(origins[row - 1] for row in path[1:]), TokenOrigin.TARGET]
+    return origins
+
+
+def _rejected(verified: Round, last_row: int) -> list[tuple[int, TokenOrigin]]:
+    """The draft tokens that follow the last accepted row. In a tree, they are those of its first branch."""
+    draft_tokens: list[int] = verified.outcome.tolist()  # type: ignore[assignment]
+    origins = _draft_origins(verified)
+    rejected = []
+    for row, parent in enumerate(verified.parents):
+        if parent == last_row:
+            rejected.append((draft_tokens[row - 1], origins[row - 1]))
+            last_row = row
+    return rejected
 
 
 def _keep(verified: Round, tokens: list[int], path: list[int], origins: list[TokenOrigin]) -> None:
@@ -163,6 +185,10 @@ def _keep(verified: Round, tokens: list[int], path: list[int], origins: list[Tok
     if request.constraint:
         request.constraint.advance(delivered)
 
+    if trace := request.stats.trace:
+        accepted = min(used, len(tokens) - 1)
+        rejected = _rejected(verified, path[-1]) if used == len(tokens) else []
+        trace.rounds.append(TracedRound(len(delivered), accepted, rejected))
     if before:
         request.stats.add_round(
             drafted=verified.num_draft_tokens,

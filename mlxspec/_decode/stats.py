@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from .trace import Trace
+
 
 @dataclass
 class DraftStats:
@@ -13,6 +15,7 @@ class DraftStats:
     drafted_by_depth: Counter[int] = field(default_factory=Counter)
     accepted_by_depth: Counter[int] = field(default_factory=Counter)
     methods: set[str] = field(default_factory=set)
+    trace: Trace | None = None  # A caller that wants one sets it before the request is scheduled.
 
     def add_round(self, drafted: int, depth: int, accepted: int, delivered: int) -> None:
         """The reply may end inside the `accepted` draft tokens, so that fewer are `delivered`."""

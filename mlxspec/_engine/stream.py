@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from .._chat.events import End
+from .._chat.events import End, Timings
 from .._chat.result import Chunk, Result
 from .._chat.transcript import Transcript
 from .._decode.request import Request
@@ -34,7 +34,8 @@ class ReplyStream:
 
     def _end(self) -> End:
         request = self.request
-        written = len(request.reply.tokens)
+        reply = request.reply
+        written = len(reply.tokens)
         return End(
             reason=self._reason,
             stop=self.transcript.stop_string,
@@ -43,8 +44,14 @@ class ReplyStream:
             written=written,
             thought=self.transcript.reasoning_tokens,
             drafted=len(request.prediction),
-            accepted=common_subsequence_length(request.reply.tokens, request.prediction),
+            accepted=common_subsequence_length(reply.tokens, request.prediction),
             context_full=self._reason == "length" and len(request.prompt) + written >= self.context_length,
+            timings=Timings(
+                prefill_seconds=reply.first_at - request.started_at,
+                decode_seconds=reply.last_at - reply.first_at,
+                drafted=request.stats.drafted,
+                accepted=request.stats.accepted,
+            ),
             tokens=self.transcript.unreported,
         )
 

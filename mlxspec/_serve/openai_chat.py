@@ -188,6 +188,29 @@ def usage(end: End) -> Json:
     }
 
 
+def timings(end: End) -> Json:
+    """llama.cpp's object, which several chat apps show."""
+    read = end.prompt - end.cached
+    return {
+        "cache_n": end.cached,
+        "prompt_n": read,
+        **_speed("prompt", read, end.timings.prefill_seconds),
+        "predicted_n": end.written,
+        **_speed("predicted", end.written - 1, end.timings.decode_seconds),  # The prefill gave the first token.
+        "draft_n": end.timings.drafted,
+        "draft_n_accepted": end.timings.accepted,
+    }
+
+
+def _speed(name: str, tokens: int, seconds: float) -> Json:
+    is_timed = tokens > 0 and seconds > 0
+    return {
+        f"{name}_ms": 1000 * seconds,
+        f"{name}_per_token_ms": 1000 * seconds / tokens if is_timed else 0.0,
+        f"{name}_per_second": tokens / seconds if is_timed else 0.0,
+    }
+
+
 @dataclass
 class ChatWriter(Writer):
     ID_PREFIX = "chatcmpl"
@@ -255,9 +278,11 @@ class ChatWriter(Writer):
                 yield self._call_delta({"function": {"arguments": "{"}})
             case End(reason):
                 self.end = event
-                yield self.envelope(self.chunk("", []) | {"finish_reason": reason})
+                last = self.envelope(self.chunk("", []) | {"finish_reason": reason})
                 if self.body.streams_usage:
-                    yield self.envelope(None) | {"usage": usage(event)}
+                    yield last
+                    last = self.envelope(None) | {"usage": usage(event)}
+                yield last | {"timings": timings(event)}
 
     def _call_delta(self, fields: Json) -> Json:
         return self.envelope({"delta": {"tool_calls": [{"index": self.call_index} | fields]}})
@@ -274,7 +299,7 @@ class ChatWriter(Writer):
     def whole(self) -> Json:
         assert self.end is not None
         reply = self.envelope(self.choice() | {"finish_reason": self.end.reason})
-        return reply | {"object": self.WHOLE_OBJECT, "usage": usage(self.end)}
+        return reply | {"object": self.WHOLE_OBJECT, "usage": usage(self.end), "timings": timings(self.end)}
 
 
 def _function_call(identity: str, name: str, arguments: str) -> Json:

@@ -1,6 +1,7 @@
 """The controller, in the real loop, on a simulated machine whose clock moves only by what each pass costs."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -32,6 +33,7 @@ from mlxspec._decode.reply import Reply
 from mlxspec._decode.request import Request
 from mlxspec._decode.sampling import Sampler
 from mlxspec._decode.sequence import Sequence
+from mlxspec._decode.trace import Trace
 from mlxspec._drafters import lookup
 from mlxspec._engine.conversation import Conversation
 from mlxspec._model.cache import Cache
@@ -91,7 +93,7 @@ class Machine:
             outputs.append(Output(mx.array(ONE_HOT[self.text[start + 1 : block.cache.length + 1]]), {}))
         return outputs
 
-    def run(self, policy, methods, clients=1):
+    def run(self, policy, methods, clients=1, traced=False):
         """The simulated seconds that the replies take."""
         requests = []
         started = self.now
@@ -100,6 +102,7 @@ class Machine:
             sequence.tokens += self.text[:1]
             reply = Reply(SimpleNamespace(add=str, flush=str), Transcript(OutputParser(None)), set(), self.length)
             requests.append(Request(Prompt(self.text[:1]), Options(), reply))
+            requests[-1].stats.trace = Trace() if traced else None
             requests[-1].begin_prefill(sequence)
             requests[-1].begin_decoding()
         decoder = Decoder(policy)
@@ -117,9 +120,9 @@ class Machine:
     def method(self):
         return DrafterSpec("simulated", 3, partial(SimulatedDrafter, self), relative_cost=0.05)
 
-    def controlled(self, methods=(), calibration=None, cap=None, clients=1):
+    def controlled(self, methods=(), calibration=None, cap=None, clients=1, traced=False):
         controller = Controller(calibration or Calibration(SETUP), cap, lambda: self.now)
-        return self.run(controller, list(methods or [self.method]), clients)
+        return self.run(controller, list(methods or [self.method]), clients, traced)
 
     def best_fixed(self):
         """The same seconds for the best depth, worked out without the engine."""
@@ -498,3 +501,34 @@ def test_the_cap_and_a_fixed_depth_must_agree(checkpoint, cli):
     command = ["generate", "--model", checkpoint("llama"), "-m", 8, "--json", "--max-draft-tokens"]
     cli(*command, 2, "--num-draft-tokens", 3).refused("more than --max-draft-tokens")
     assert cli(*command, 0).json()["method"] == "none"
+
+
+@pytest.mark.parametrize(("chance", "clients"), [(0.9, 1), (0.6, 1), (0.05, 1), (0.9, 3)])
+def test_a_trace_estimates_the_gain_that_a_race_against_plain_decoding_shows(chance, clients):
+    machine = partial(Machine, CURVES["M4"], 0.06, chance, length=300)
+    plain_seconds = machine().run(Policy(None, Budget(0)), [], clients)
+    traced = machine()
+    seconds = traced.controlled(clients=clients, traced=True)
+    assert seconds == machine().controlled(clients=clients)  # Being watched changes no decision.
+    gain = traced.requests[0].stats.trace.gain
+    assert gain.plain_seconds / gain.seconds == pytest.approx(plain_seconds / seconds, rel=0.08)
+
+
+def test_a_trace_has_no_gain_without_enough_timed_rounds():
+    short = Machine(CURVES["M4"], 0.06, 0.9, length=10)
+    short.controlled(traced=True)
+    fixed = Machine(CURVES["M4"], 0.06, 0.9, length=60)
+    fixed.run(Policy(fixed.method, Budget(3)), [fixed.method], traced=True)
+    assert [machine.requests[0].stats.trace.gain for machine in (short, fixed)] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("has_drafter", "clients", "kind"), [(True, 1, "loss"), (True, 3, "batch"), (False, 1, "no_match")]
+)
+def test_a_trace_says_why_nothing_was_drafted(has_drafter, clients, kind):
+    machine = Machine(CURVES["M1"], 0.2, 0.02, length=120)
+    machine.controlled([] if has_drafter else [lookup.ngram()], clients=clients, traced=True)
+    rounds = machine.requests[0].stats.trace.rounds
+    kinds = Counter(traced.back_off.kind for traced in rounds if traced.back_off)
+    assert kinds[kind] > 90 and kinds["timing"] > 0
+    assert not any(traced.back_off for traced in rounds if traced.accepted or traced.rejected)

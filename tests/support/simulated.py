@@ -60,7 +60,7 @@ class Request:
         target = SimpleNamespace(capabilities=SimpleNamespace(trees=trees))
         self.sequence = SimpleNamespace(drafters=drafters, target=target)
         self.reply = SimpleNamespace(tokens=[], room=length)
-        self.stats = SimpleNamespace(rounds=0)
+        self.stats = SimpleNamespace(rounds=0, trace=None)
         self.constraint = None
 
     def max_depth(self):
