@@ -12,7 +12,7 @@ from .._decode.prompt import Prompt
 from .._decode.vocabulary import Spelling, common_prefix_length
 from .._errors import ContextLengthError, MlxspecError, OptionError, log
 from .._options import Options
-from .._vision.image import Allowance, Image
+from .._vision.image import Image, ImageAllowance
 from .._vision.sight import Sight
 from . import history, images
 from .control_tokens import SEAM
@@ -208,7 +208,7 @@ class PromptEncoder:
         return self._sight
 
     def _with_images(self, prompt: EncodedPrompt, shown: list[Image], context_length: int) -> EncodedPrompt:
-        allowance = Allowance()
+        allowance = ImageAllowance()
         for image in shown:
             allowance.spend(image)
         tokens, spans, growth = self._seeing().placed(prompt.tokens, shown)

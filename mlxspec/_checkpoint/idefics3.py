@@ -15,14 +15,14 @@ TRUNK = re.compile(r"(model\.text_model|language_model|model)\.(?=(embed_tokens|
 OUTPUT = re.compile(r"(language_model\.)?(?=lm_head\.)")
 
 
-class ModelArgs(llama.ModelArgs):
+class Idefics3TextArgs(llama.ModelArgs):
     @classmethod
     def from_dict(cls, params: Config) -> llama.ModelArgs:
         tied = {"tie_word_embeddings": params.get("tie_word_embeddings", False)}
         return llama.ModelArgs.from_dict(DEFAULTS | params["text_config"] | tied | {"model_type": "llama"})
 
 
-class Model(llama.Model):
+class Idefics3Text(llama.Model):
     def sanitize(self, weights: dict[str, Any]) -> dict[str, Any]:
         text = {}
         for name, tensor in weights.items():

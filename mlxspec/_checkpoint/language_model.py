@@ -37,7 +37,7 @@ class LanguageModel:
 def stock_classes(config: Config) -> tuple[Any, Any]:
     """Returns mlx-lm's model class and arguments class for a config. mlx-lm has no public function for this."""
     if config.get("model_type") in idefics3.MODEL_TYPES:
-        return idefics3.Model, idefics3.ModelArgs
+        return idefics3.Idefics3Text, idefics3.Idefics3TextArgs
     return utils._get_classes(config)
 
 

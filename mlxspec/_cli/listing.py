@@ -17,8 +17,11 @@ def list_models(as_json: flags.Json = False) -> None:
         print(json.dumps(report))
         return
     if report["models"]:
-        rows = [[*_cells(model), _drafter(model["drafter"])] for model in report["models"]]
-        terminal.table("Models on disk", ["Model", "Bits", "Size", "Where", "Drafter"], rows)
+        rows = [
+            [*_cells(model), "yes" if model["can_see"] else "no", _drafter(model["drafter"])]
+            for model in report["models"]
+        ]
+        terminal.table("Models on disk", ["Model", "Bits", "Size", "Where", "Images", "Drafter"], rows)
     else:
         print("There are no models on disk yet. `mlxspec plan` says what is worth running on this machine.")
     if report["heads"]:

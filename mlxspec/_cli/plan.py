@@ -98,13 +98,15 @@ def _show_plan(report: dict[str, Any]) -> None:
 
 
 def _show_quantizations(report: dict[str, Any]) -> None:
-    header = ["Bits", "Weights", f"Memory with\n{report['context']:,} tokens", "Longest context,\nin tokens"]
-    header += ["Longest with\n--kv-bits 8", "Longest with\n--kv-bits 4"]
+    can_see = report["quantizations"][0]["memory_with_images_gb"] is not None
+    header = ["Bits", "Weights", f"Memory with\n{report['context']:,} tokens", *(["With images"] if can_see else [])]
+    header += ["Longest context,\nin tokens", "Longest with\n--kv-bits 8", "Longest with\n--kv-bits 4"]
     rows = [
         [
             str(row["bits"]),
             _gigabytes(row["weights_gb"]),
             _gigabytes(row["memory_gb"], row["fits"]),
+            *([_gigabytes(row["memory_with_images_gb"], row["fits_with_images"])] if can_see else []),
             *(f"{tokens:,}" for tokens in row["longest_context"].values()),
             _range(row["projected_plain_tps"]),
             _range(row["projected_drafting_tps"]),

@@ -8,7 +8,7 @@ from .._checkpoint import language_model, layout
 from .._drafters.registry import format_of
 from .._errors import MlxspecError, silenced
 from .._quantization import BITS
-from . import catalogue, drafters, inventory, lm_studio
+from . import catalogue, drafters, inventory, lm_studio, towers
 from .inventory import Copy
 
 VERSION = 1
@@ -83,6 +83,7 @@ def report() -> dict[str, Any]:
                 if inventory.is_whole_drafter(copy.folder):
                     heads.append(_row(copy))
             elif inventory.is_whole_model(copy.folder) and _runs_here(copy):
-                models.append(_row(copy) | {"drafter": _drafter(copy)})
+                can_see = towers.can_see(copy.name, copy.folder, copy.config)
+                models.append(_row(copy) | {"can_see": can_see, "drafter": _drafter(copy)})
     gguf = [str(folder) for folder in lm_studio.folders() if any(folder.glob("*.gguf"))]
     return {"version": VERSION, "models": models, "heads": heads, "gguf": gguf}

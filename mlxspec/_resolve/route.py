@@ -22,7 +22,7 @@ from .._engine.resolved import Resolved
 from .._errors import MlxspecError, OptionError, log
 from .._machine import memory_in_words
 from .._quantization import UNQUANTIZED
-from . import catalogue, drafting, inventory, sources
+from . import catalogue, drafting, inventory, sources, towers
 from .drafters import LOOKUP
 from .drafting import Chooser, Drafting
 from .fit import chips
@@ -70,7 +70,8 @@ def resolve(config: LoadConfig, ask: Ask | None = None, ranks: mx.distributed.Gr
     dtype = config.dtype or ("float16" if is_cast else None)
 
     is_folder = os.path.exists(os.path.expanduser(config.model))
-    chooser = Chooser(target, fit, config, may_download=ask is not None or not is_folder)
+    may_download = ask is not None or not is_folder
+    chooser = Chooser(target, fit, config, may_download)
     ways = iter(chooser)
     first = next(ways)
 
@@ -94,7 +95,10 @@ def resolve(config: LoadConfig, ask: Ask | None = None, ranks: mx.distributed.Gr
             break
     chooser.may_download = False
     memory = fit.needs(way.described(config.method)) if fit else None
-    return Resolved(config, target.name, target.folder, dtype, _at_hand(way, ways), memory, ranks)
+    can_see = not ranks and towers.can_see(target.name, target.folder, target.config, may_download)
+    lost_tower = towers.lost(target.name, target.folder, target.config, may_download)
+    fetch_tower = lost_tower.fetch if lost_tower else None
+    return Resolved(config, target.name, target.folder, dtype, _at_hand(way, ways), memory, ranks, can_see, fetch_tower)
 
 
 def resolve_drafter(name: str, config: LoadConfig) -> LocalDrafter:

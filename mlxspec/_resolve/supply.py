@@ -64,9 +64,11 @@ def on_disk(name: str, folder: Path) -> Supply:
 
 
 def _lacks_extras(name: str, folder: Path, with_code: bool) -> bool:
-    """Other tools leave out a head's side files, and we leave out code until it is trusted."""
+    """Other tools leave out side files, and we leave out code until it is trusted."""
     published = hub.file_names(name, folder)
-    extras = layout.side_files(published) + layout.matching(published, layout.CODE if with_code else [])
+    extras = layout.side_files(published) + layout.matching(
+        published, [*layout.TOWER_FILES, *(layout.CODE if with_code else [])]
+    )
     return not all((folder / file).exists() for file in extras)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._chat import images
 from .._errors import MlxspecError, log
-from .._vision.image import Allowance, Image, ImageError
+from .._vision.image import Image, ImageAllowance, ImageError
 from .._vision.sight import Sight
 from .chat_request import Attachment, ChatRequest, Json, Refusal
 
@@ -77,7 +77,7 @@ def _each_read(attachments: list[Attachment], sight: Sight) -> list[Image | Unre
             sight.require()
         except MlxspecError as error:
             blindness = Unread("image", str(error))
-    allowance = Allowance()
+    allowance = ImageAllowance()
 
     def one(attachment: Attachment) -> Image | Unread:
         kind = attachment.kind

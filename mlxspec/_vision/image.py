@@ -137,7 +137,7 @@ def _pixels() -> Any:
     return pixels
 
 
-class Allowance:
+class ImageAllowance:
     """Counts one prompt's images against the limits, by their headers."""
 
     def __init__(self) -> None:

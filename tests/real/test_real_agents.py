@@ -14,6 +14,7 @@ from functools import partial
 
 import pytest
 from support import ROOT, provider
+from support.seeing import needs_the_extra
 from support.tiny import coder
 
 NO_TELEMETRY = {
@@ -113,6 +114,17 @@ def test_a_conversation_goes_on_after_a_picture(launch, model, project, agent, t
     picture = project / "pixel.png"
     picture.write_bytes(base64.b64decode(PIXEL))
     assert_proved(launch(agent, model(tool, {key: str(picture)}, proof="image omitted")))
+
+
+@needs_the_extra
+@pytest.mark.parametrize(
+    ("agent", "tool", "key"),
+    [("claude", "Read", "file_path"), ("codex", "view_image", "path"), ("opencode", "read", "filePath")],
+)
+def test_a_picture_that_an_agent_reads_reaches_a_model_that_sees(launch, model, project, agent, tool, key):
+    picture = project / "pixel.png"
+    picture.write_bytes(base64.b64decode(PIXEL))
+    assert_proved(launch(agent, coder.give_sight(model(tool, {key: str(picture)}))))
 
 
 def test_claude_code_loads_a_deferred_tool(launch, model):

@@ -305,14 +305,14 @@ def test_a_conversion_that_loses_nothing_reports_nothing(checkpoint, cli, tmp_pa
 
 
 def test_convert_names_the_tensors_and_files_that_it_leaves_out(cli, tmp_path):
-    tower = {"model.visual.blocks.0.weight": np.zeros((1000, 500))}
-    folder = tiny.write("qwen3_5", tmp_path / "in", edit=lambda tensors: tensors | tower)
+    tower = {"model.audio_tower.layers.0.weight": np.zeros((1000, 500))}
+    folder = tiny.write("gemma4", tmp_path / "in", edit=lambda tensors: tensors | tower)
     kept = ["additional_chat_templates/tools.jinja", "LICENSE", "tokenizer.jsonl"]
     for name in [*kept, "adapters/adapters.safetensors", "notes.pdf", ".git/HEAD"]:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(name)
     outcome = cli("convert", "--hf-path", folder, "--mlx-path", tmp_path / "out")
-    assert "the tensors of visual (2.0 MB)." in outcome.err and ": adapters, notes.pdf." in outcome.err
+    assert ", audio_tower (2.0 MB)." in outcome.err and ": adapters, notes.pdf." in outcome.err
     assert [(tmp_path / "out" / name).read_text() for name in kept] == kept
 
 

@@ -133,7 +133,7 @@ def test_lm_studios_copy_needs_only_the_head_and_is_left_as_it_was(hub, cli, con
     assert model["bytes"] == sum(map(len, contents(folder).values()))
     assert cli(*shlex.split(model["drafter"]["command"])[1:], *REPLY, "--yes").json()["method"] == "mtp"
     assert contents(folder) == contents(conversion)
-    assert re.search(r"Qwen3.6-27B-4bit +4 .* LM Studio +mtp: its own head", cli("list").out)
+    assert re.search(r"Qwen3.6-27B-4bit +4 .* LM Studio +yes +mtp: its own head", cli("list").out)
     assert cli("run", "qwen3.6:27b", *REPLY).json()["method"] == "mtp"
     assert CONVERSION not in hub.sent
 

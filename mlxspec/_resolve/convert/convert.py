@@ -1,4 +1,4 @@
-"""`mlxspec convert`: mlx-lm's loading and quantization, a shard at a time, with the draft head kept."""
+"""`mlxspec convert`: mlx-lm's loading and quantization, a shard at a time, with the draft head and the tower kept."""
 
 import contextlib
 import io
@@ -27,6 +27,8 @@ from ..._model.config import Config, text_config
 from ..._model.parts import cast, find_trunk
 from ..._progress import Progress
 from ..._quantization import Quantization
+from ..._vision import stored as stored_towers
+from ..._vision.stored import StoredTower
 from .. import hub, supply
 from ..advice import lost_head
 from . import embedding, left_out
@@ -71,7 +73,8 @@ class _Converted:
     sources: dict[str, list[mx.array]] = field(default_factory=dict)  # These are each layer's tensors, still unread.
     head: Tensors = field(default_factory=dict)
     head_metadata: dict[str, str] = field(default_factory=dict)
-    has_vision_tower: bool = False
+    tower: StoredTower | None = None  # It goes into a side file.
+    has_vision_tower: bool = False  # A few of mlx-lm's own networks have one among their weights.
 
 
 def convert(
@@ -106,7 +109,7 @@ def convert(
     if dtype:
         for level in _levels(output.config):
             level.update({key: dtype for key in ("dtype", "torch_dtype") if key in level})
-    require_disk(total_bytes(output.tensors) + total_bytes(output.head))
+    require_disk(total_bytes(output.tensors) + total_bytes(output.head) + (output.tower.nbytes if output.tower else 0))
 
     with staged(destination) as stage:
         stage.mkdir()
@@ -114,8 +117,12 @@ def convert(
         save_shards(stage, output.tensors, output.sources, progress, output.metadata)
         if output.head:
             mtp_files.save(stage / mtp_files.SIDE_FILE, output.head, output.head_metadata)
+        if output.tower:
+            with _reading():
+                output.tower.save(stage / layout.TOWER_FILE)
         utils.save_config(output.config, stage / "config.json", keep_vision_config=output.has_vision_tower)
-    log.info(f"Wrote {destination}" + (", with its MTP head." if output.head else "."))
+    kept = [name for name, part in (("its MTP head", output.head), ("its vision tower", output.tower)) if part]
+    log.info(f"Wrote {destination}" + (f", with {' and '.join(kept)}." if kept else "."))
 
 
 def _require_consistent(
@@ -153,7 +160,7 @@ def _copy_small_files(source: str, folder: Path, destination: Path) -> None:
 
     weights = [str(path.relative_to(folder)) for path in files.weight_files(folder) + files.side_files(folder)]
     names = layout.names_in(folder) if is_local else hub.file_names(source, folder)
-    if others := left_out.other_files(names, small_files + weights):
+    if others := left_out.other_files(names, [*small_files, *weights, layout.TOWER_FILE]):
         log.info(f"Not copied, since the converted model does not need them: {left_out.listed(others)}.")
 
 
@@ -186,7 +193,8 @@ def _language_model(model: LanguageModel, folder: Path, target: _Target) -> _Con
     network = model.network
     output = _Converted(model.config, has_vision_tower="vision_tower" in getattr(network, "model", {}))
     output.sources = by_layer(parameters(network))
-    kept_head = _add_own_head(output, model, folder, target)
+    output.tower = stored_towers.find(folder, model.config)
+    kept = _add_own_head(output, model, folder, target) | set(output.tower.places if output.tower else ())
 
     if target.dtype:
         network.update(cast(network.parameters(), target.dtype, getattr(network, "cast_predicate", None)))
@@ -203,7 +211,7 @@ def _language_model(model: LanguageModel, folder: Path, target: _Target) -> _Con
             output.tensors = dequantized(network, target.dtype)
             _forget_quantization(output.config)
 
-    if parts := left_out.tensors(model, files.weight_files(folder), kept_head):
+    if parts := left_out.tensors(model, files.weight_files(folder), kept):
         log.warning(f"Left out, since mlxspec does not run them: the tensors of {left_out.listed(parts)}.")
     return output
 

@@ -29,8 +29,8 @@ def _is_ignored(model: LanguageModel, source: Tensors, part: Tensors) -> bool:
         return False
 
 
-def tensors(model: LanguageModel, shards: list[Path], kept_head: Collection[str]) -> list[str]:
-    """Describes each part of the source's weights that is neither in the network nor among the head's tensors."""
+def tensors(model: LanguageModel, shards: list[Path], kept: Collection[str]) -> list[str]:
+    """Describes each part of the source's weights that is neither in the network nor `kept` in a side file."""
     source = {name: tensor for shard in shards for name, tensor in files.read_tensors(shard).items()}
     is_head = head_tensors(model.config)
     # A tied LM head is a copy of the embedding, so nothing is lost with it.
@@ -38,7 +38,7 @@ def tensors(model: LanguageModel, shards: list[Path], kept_head: Collection[str]
     heads: dict[str, Tensors] = defaultdict(dict)
     others: dict[str, Tensors] = defaultdict(dict)
     for name, tensor in source.items():
-        if name in kept_head:
+        if name in kept:
             continue
         if is_head(name):
             layer = NUMBERED_LAYER.match(name)

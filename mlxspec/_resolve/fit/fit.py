@@ -11,7 +11,7 @@ from ..._quantization import UNQUANTIZED, Quantization
 from ..drafters import KnownDrafter
 from . import drafter_costs
 from .chips import Machine
-from .footprint import Footprint
+from .footprint import Footprint, vision_bytes
 from .speed import Projection
 
 BITS = (UNQUANTIZED, 8, 6, 4, 3)
@@ -99,7 +99,7 @@ class Fit:
         return {
             "bits": self.bits,
             "weights_gb": self.weights.nbytes / 1e9,
-            "download_gb": (self.weights.nbytes + model.vision_bytes()) / 1e9,
+            "download_gb": (self.weights.nbytes + vision_bytes(model.config)) / 1e9,
             "drafter_gb": memory.weights / 1e9,
             "cache_gb": cache_bytes / 1e9,
             "working_gb": (self.memory(drafter) - self.weights.nbytes - memory.weights - cache_bytes) / 1e9,

@@ -75,6 +75,14 @@ def _leaves(caches: Any) -> list[Any]:
     return [leaf for cache in caches for leaf in (_leaves(cache.caches) if type(cache) is CacheList else [cache])]
 
 
+def vision_bytes(config: Config) -> int:
+    """Roughly what the vision tower takes. Conversions keep it in 16 bits."""
+    vision = config.get("vision_config") or {}
+    width = vision.get("hidden_size", 0)
+    depth = vision.get("depth") or vision.get("num_hidden_layers", 0)
+    return 2 * depth * width * (4 * width + 2 * vision.get("intermediate_size", 4 * width))
+
+
 def with_float_layers(config: Config, folder: Path | None) -> Config:
     """Adds what only the weights show: that they are float32, and each layer that a conversion left unquantized."""
     if not (folder and files.is_complete(folder)):
@@ -179,13 +187,6 @@ class Footprint:
             routed=routed,
             affine=not quantized or quantized.mode == "affine",
         )
-
-    def vision_bytes(self) -> int:
-        """Roughly. A conversion for mlx-vlm carries the vision tower in 16 bits; it is never loaded here."""
-        vision = self.config.get("vision_config") or {}
-        width = vision.get("hidden_size", 0)
-        depth = vision.get("depth") or vision.get("num_hidden_layers", 0)
-        return 2 * depth * width * (4 * width + 2 * vision.get("intermediate_size", 4 * width))
 
     @property
     def layer_token_bytes(self) -> int:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..._options import Options
 from ..._quantization import Quantization
-from ..._resolve import catalogue, sources
+from ..._resolve import catalogue, sources, towers
 from ..._resolve.drafters import LOOKUP
 from ..._resolve.fit.chips import Machine
 from ..._resolve.fit.fit import DEFAULT_CONTEXT, GROUP_SIZE, Fit
@@ -23,7 +23,8 @@ def _row(short_name: str, machine: Machine, context: int, options: Options) -> d
     model = Footprint(config, name, machine)
     fit = Fit(model, Quantization(GROUP_SIZE, BITS), min(context, model.context_length), options)
     drafter = plan.choose(sources.versions(short, [])[0], fit).drafter if fit.fits(LOOKUP) else LOOKUP
-    return {"name": short_name, "model": name, "method": drafter.method, "drafter": drafter.id} | fit.row(drafter)
+    figures = plan.width_row(fit, drafter, towers.nbytes(name, None, config))
+    return {"name": short_name, "model": name, "method": drafter.method, "drafter": drafter.id} | figures
 
 
 def _slowest(row: dict[str, Any]) -> float:

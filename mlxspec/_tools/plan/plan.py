@@ -12,12 +12,14 @@ from ..._errors import MlxspecError
 from ..._model.config import Config
 from ..._options import Options
 from ..._quantization import UNQUANTIZED, Quantization
-from ..._resolve import catalogue, drafters, hub, inventory, sources
+from ..._resolve import catalogue, drafters, hub, inventory, sources, towers
 from ..._resolve.drafters import LOOKUP, KnownDrafter
 from ..._resolve.fit.chips import GIB, Machine
 from ..._resolve.fit.fit import DEFAULT_CONTEXT, GROUP_SIZE, Fit, preferred_widths, stored_quantization, widths
 from ..._resolve.fit.footprint import Footprint, with_float_layers
 from ..._resolve.sources import Version
+from ..._vision.families.base import MAX_IMAGE_TOKENS
+from ..._vision.sight import PASS_ROW_BYTES
 
 VERSION = 1
 
@@ -103,12 +105,13 @@ def plan(typed: str, machine: Machine, context: int | None, options: Options) ->
     version = fitting or versions[0]
     choice = choose(version, fits[version.bits])
     by_hand = _commands(name, UNQUANTIZED if stored else version.bits, choice.drafter, machine.prefers_float16(config))
+    tower_bytes = towers.nbytes(name, folder, config)
     return {
         "version": VERSION,
         "model": name,
         "machine": describe(machine),
         "context": context,
-        "quantizations": [fit.row(choice.drafter) for fit in fits.values()],
+        "quantizations": [width_row(fit, choice.drafter, tower_bytes) for fit in fits.values()],
         "recommended_bits": version.bits if fitting else None,
         "drafters_at_bits": version.bits,
         "drafters": [choice.fit.drafter_row(drafter) for drafter in [choice.drafter, *choice.others]],
@@ -117,6 +120,16 @@ def plan(typed: str, machine: Machine, context: int | None, options: Options) ->
         # `run` converts only the models that it knows.
         "run": shlex.join(["mlxspec", "run", run_name]) if fitting and (short or stored) else None,
         "commands": by_hand if fitting else [],
+    }
+
+
+def width_row(fit: Fit, drafter: KnownDrafter, tower_bytes: int) -> dict[str, Any]:
+    """The tower is loaded only at the first image, so it has no say in what fits."""
+    memory = fit.memory(drafter) + tower_bytes + PASS_ROW_BYTES * MAX_IMAGE_TOKENS
+    return fit.row(drafter) | {
+        "tower_gb": tower_bytes / 1e9,
+        "memory_with_images_gb": memory / 1e9 if tower_bytes else None,
+        "fits_with_images": bool(tower_bytes) and memory <= fit.room,
     }
 
 

@@ -2,12 +2,12 @@
 
 from ..._model.config import Config
 from .base import VisionFamily
-from .gemma4 import Gemma4
-from .gemma4_unified import Gemma4Unified
-from .qwen import Qwen
-from .smolvlm import SmolVLM
+from .gemma4 import Gemma4Vision
+from .gemma4_unified import Gemma4UnifiedVision
+from .qwen import QwenVision
+from .smolvlm import SmolVLMVision
 
-FAMILIES: tuple[type[VisionFamily], ...] = (Qwen, Gemma4, Gemma4Unified, SmolVLM)
+FAMILIES: tuple[type[VisionFamily], ...] = (QwenVision, Gemma4Vision, Gemma4UnifiedVision, SmolVLMVision)
 
 
 def of(config: Config) -> type[VisionFamily] | None:

@@ -15,7 +15,7 @@ from ..._views import wrap
 from .base import VisionFamily, padded_attention
 
 
-class Gemma4(VisionFamily):
+class Gemma4Vision(VisionFamily):
     model_types: ClassVar[tuple[str, ...]] = ("gemma4",)
     tensor_prefix = re.compile(r"(model\.)?(?=(vision_tower|embed_vision)\.)")
     placeholder = "<|image|>"

@@ -8,10 +8,10 @@ import mlx.nn as nn
 
 from ..._backends.base import Backend
 from ..._model.images import ImageRules
-from .gemma4 import Gemma4
+from .gemma4 import Gemma4Vision
 
 
-class Gemma4Unified(Gemma4):
+class Gemma4UnifiedVision(Gemma4Vision):
     model_types = ("gemma4_unified",)
     tensor_prefix = re.compile(r"(model\.)?(?=(vision_embedder|embed_vision)\.)")
 

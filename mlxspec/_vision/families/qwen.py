@@ -18,7 +18,7 @@ PUBLISHED = {"size": {"shortest_edge": 2**16, "longest_edge": 2**24}, "image_mea
 ROPE_SECTIONS = (11, 11, 10)
 
 
-class Qwen(VisionFamily):
+class QwenVision(VisionFamily):
     model_types = ("qwen3_5", "qwen3_5_moe")
     tensor_prefix = re.compile(r"(model\.(language_model\.)?)?visual\.|vision_tower\.")
     placeholder = "<|image_pad|>"

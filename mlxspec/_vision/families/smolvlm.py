@@ -12,7 +12,7 @@ from ..._model.config import text_config
 from .base import VisionFamily
 
 
-class SmolVLM(VisionFamily):
+class SmolVLMVision(VisionFamily):
     model_types = idefics3.MODEL_TYPES
     tensor_prefix = re.compile(r"(model\.)?(?=(vision_model|connector)\.)")
     placeholder = "<image>"

@@ -172,7 +172,12 @@ MODELS = {
         unified_tower,
         GEMMA_IDS | {"vision_config": UNIFIED_TOWER, "model_type": "gemma4_unified"},
     ),
-    "smolvlm": ("llama", {}, siglip_tower, {"vision_config": SIGLIP_TOWER, "image_token_id": 249, "scale_factor": 2}),
+    "smolvlm": (
+        "llama",
+        {"num_attention_heads": 1},
+        siglip_tower,
+        {"vision_config": SIGLIP_TOWER, "image_token_id": 249, "scale_factor": 2},
+    ),
 }
 
 
