@@ -1,4 +1,5 @@
 import gc
+import io
 import json
 import logging
 import os
@@ -54,6 +55,12 @@ def calibrations(tmp_path_factory, monkeypatch):
 def nothing_trained(calibrations, monkeypatch):
     """Tests share checkpoints, so what one trains must not be found by the next."""
     monkeypatch.setattr("mlxspec._drafters.trained.folder", lambda: calibrations.with_suffix(".trained"))
+
+
+@pytest.fixture(autouse=True)
+def no_chats_and_no_input(calibrations, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(calibrations.with_suffix(".data")))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -10,7 +10,9 @@ from .generate import Colour
 
 if TYPE_CHECKING:
     from .._engine.core import EngineCore
+    from .._engine.resolved import Resolved
     from .._vision.image import Image
+    from .saved_chats import Chat
 
 
 @flags.with_flags(flags.MODELS, flags.CONVERSATION, flags.CACHE)
@@ -22,25 +24,46 @@ def chat(
     pipeline: mlx_lm_flags.Pipeline = False,
 ) -> None:
     """Hold a conversation that keeps its cache between turns."""
-    from .._engine.opening import open_core
     from .._resolve.route import resolve
 
-    core = open_core(resolve(config))
+    converse(resolve(config), colour, plain_if_none=use_default_chat_template)
+
+
+def opened(resolved: "Resolved") -> "EngineCore":
+    from .._engine.opening import open_core
+
+    core = open_core(resolved)
     core.settle_sampling()
-    converse(mlx_lm_flags.with_default_template(core) if use_default_chat_template else core, colour)
+    return core
 
 
-def converse(core: "EngineCore", colour: bool = False, images: Sequence["Image"] = ()) -> None:
-    """Chat with a loaded model until the user leaves. `images` go with the first question."""
+def converse(
+    resolved: "Resolved",
+    colour: bool = False,
+    images: Sequence["Image"] = (),
+    resumed: "Chat | None" = None,
+    question: str | None = None,
+    plain_if_none: bool = False,
+) -> None:
+    """Chat until the user leaves, or only answer `question`. `images` go with the first question."""
     from .._machine import wired_memory
     from .chat_session import ChatSession
 
-    if not core.prompts.has_template:
-        raise MlxspecError("This model has no chat template. Use `mlxspec generate`, or an instruction-tuned model.")
-    for image in images:
-        core.sight.grid(image)
+    def open_for_chat(resolved: "Resolved") -> "EngineCore":
+        core = mlx_lm_flags.with_default_template(opened(resolved)) if plain_if_none else opened(resolved)
+        if not core.prompts.has_template:
+            raise MlxspecError("This model has no chat template. Use `mlxspec generate`, or an instruction-tuned one.")
+        return core
+
+    # Only the session holds the model, so that it can free that for another.
+    session = ChatSession(open_for_chat(resolved), colour, images, open_for_chat)
+    if resumed:
+        session.go_on_with(resumed.model_copy(update={"settings": resumed.settings | session.chat.settings}))
     with wired_memory():  # Wiring the weights again would delay every reply.
-        ChatSession(core, colour, images).run()
+        if question is None:
+            session.run()
+        else:
+            session.answer(question)
 
 
 def answer_once(core: "EngineCore", text: str, colour: bool = False, images: Sequence["Image"] = ()) -> None:
@@ -48,6 +71,6 @@ def answer_once(core: "EngineCore", text: str, colour: bool = False, images: Seq
     from .chat_session import ChatSession
 
     if terminal.can_redraw() and core.prompts.has_template:
-        ChatSession(core, colour, images).answer(text)
+        ChatSession(core, colour, images, is_kept=False).answer(text)
     else:
         generate.answer(core, text, images, colour)

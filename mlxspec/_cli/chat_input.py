@@ -21,6 +21,21 @@ from . import terminal
 
 PASTE_MARKS_ON = "\x1b[?2004h"
 PASTE_MARKS_OFF = "\x1b[?2004l"
+QUOTES = '"""'
+OPENS_QUOTES = re.compile(rf"\s*(/\w+ +(\w+ +)?)?{QUOTES}")  # They may open a message, or a command's text.
+
+
+class Unrecorded(str):
+    """A line that was typed with a space before it. As in a shell, it is not written to any file."""
+
+
+def unquoted(text: str) -> str:
+    is_quoted = text.startswith(QUOTES) and text[len(QUOTES) :].endswith(QUOTES)
+    return _trimmed(text[len(QUOTES) : -len(QUOTES)]) if is_quoted else text
+
+
+def _is_within_quotes(text: str) -> bool:
+    return OPENS_QUOTES.match(text) is not None and text.count(QUOTES) % 2 == 1
 
 
 def is_interactive() -> bool:
@@ -38,7 +53,8 @@ def read_turns(commands: Iterable[str] = ()) -> Iterator[str]:
         except EOFError:
             return
         else:
-            yield _trimmed(turn)
+            is_unrecorded = is_interactive() and turn.startswith(" ") and "\n" not in turn
+            yield Unrecorded(turn.strip()) if is_unrecorded else _trimmed(turn)
 
 
 @contextmanager
@@ -104,7 +120,9 @@ def _terminal_reader(commands: Iterable[str]) -> Callable[[], str]:
 def _send(event: KeyPressEvent) -> None:
     """A backslash before Enter starts a new line too, since a Mac's Option key is not Alt unless it is set to be."""
     buffer = event.current_buffer
-    if buffer.document.char_before_cursor == "\\":
+    if _is_within_quotes(buffer.text):
+        buffer.insert_text("\n")
+    elif buffer.document.char_before_cursor == "\\":
         buffer.delete_before_cursor()
         buffer.insert_text("\n")
     else:
@@ -114,7 +132,10 @@ def _send(event: KeyPressEvent) -> None:
 def _read_line() -> str:
     if not (line := sys.stdin.buffer.readline()):
         raise EOFError
-    return decode(line)
+    turn = decode(line)
+    while _is_within_quotes(turn) and (line := sys.stdin.buffer.readline()):
+        turn += decode(line)
+    return turn.replace("\r\n", "\n")
 
 
 def _trimmed(turn: str) -> str:

@@ -1,102 +1,147 @@
-"""A chat in progress: its messages, its commands, and each reply."""
+"""A chat in progress: its messages, its model, and each reply."""
 
-import re
+import gc
+import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from threading import Event
+from typing import Any
+
+import mlx.core as mx
 
 from .._chat.images import question
 from .._chat.result import Chunk, Result, assistant_message
 from .._chat.tools import Json
+from .._config import LoadConfig
 from .._engine.conversation import Conversation
 from .._engine.core import EngineCore
-from .._errors import MlxspecError, as_flag
+from .._engine.opening import open_core
+from .._engine.resolved import Resolved
+from .._errors import MlxspecError, as_flag, brief, log
+from .._options import Options
+from .._resolve.route import resolve
 from .._vision.image import Image
-from . import dropped, terminal
-from .chat_input import is_interactive, keys_held, read_turns
+from . import chat_commands, chat_settings, dropped, questions, saved_chats, terminal
+from .chat_input import Unrecorded, is_interactive, keys_held, read_turns, unquoted
 from .reply_view import reply_view
+from .saved_chats import Chat
+from .terminal import tell
 
 GREETING = "/help lists the commands. Ctrl-C stops a reply, and /bye or Ctrl-D leaves."
-HELP = """\
-/clear, r         Start over
-/think [on|off]   Switch the model's reasoning
-/stats            Show the last reply's figures, and how full the context is
-/help, h          Show this
-/bye, q, Ctrl-D   Leave
-
-Enter             Send. A paste is one message.
-Alt-Enter         Start a new line. So does \\ before Enter.
-Drop a file       Show the model an image. A path in backticks stays text.
-Up, Ctrl-R        Recall or search earlier messages
-Ctrl-C            Stop the reply"""
-LEAVING = ("/bye", "/exit", "/quit", "q", "exit", "quit")
-LIKE_A_COMMAND = re.compile(r"/[a-z]+( \w+)?")
+PIPED_GREETING = "Each line of the input is a turn. To send it whole, give `mlxspec run` a question, or a dash."
 
 
 class ChatSession:
-    def __init__(self, core: EngineCore, colour: bool = False, images: Sequence[Image] = ()) -> None:
-        """`images` go with the first question."""
+    def __init__(
+        self,
+        core: EngineCore,
+        colour: bool = False,
+        images: Sequence[Image] = (),
+        open_model: Callable[[Resolved], EngineCore] = open_core,
+        is_kept: bool = True,
+    ) -> None:
+        for image in images:
+            core.sight.grid(image)
         self._conversation = Conversation(core)
         self._colour = colour
-        self._first_images = images
-        self._messages: list[Json] = []
-        self._last: Result | None = None
-        self._commands: dict[str, Callable[[], None]] = {
-            "/clear": self._clear,
-            "r": self._clear,
-            "/think": self._think,
-            "/think on": partial(self._think, True),
-            "/think off": partial(self._think, False),
-            "/stats": self._stats,
-            **dict.fromkeys(("/help", "/?", "h"), partial(_tell, HELP)),
-        }
+        self._open_model = open_model
+        self._is_kept = is_kept
+        self._path = saved_chats.new_path()
+        self._unanswered: Json | None = None
+        self._unrecorded: list[Json] = []  # These questions, and the replies to them, are left out of the file.
+        self.chat = Chat(model=_lasting_name(core), settings=chat_settings.typed(core.resolved.config.options))
+        self.attached: list[str | Image] = list(images)  # These go with the next question.
+        self.last: Result | None = None
+
+    @property
+    def core(self) -> EngineCore:
+        return self._conversation.core
+
+    @property
+    def options(self) -> Options:
+        return self._conversation.options
+
+    @property
+    def options_in_effect(self) -> Options:
+        return self.options.with_recommended(self.core.recommended_sampling if self.options.sampling == "model" else {})
 
     def run(self) -> None:
-        _tell(GREETING)
-        for turn in read_turns([*self._commands, "/bye"]):
-            if turn in LEAVING:
+        tell(GREETING if is_interactive() else PIPED_GREETING)
+        for turn in read_turns(chat_commands.NAMES):
+            command = chat_commands.parsed(turn)
+            if command and command[0] in chat_commands.LEAVING:
                 return
-            if turn in self._commands:
-                self._commands[turn]()
-            elif is_interactive() and LIKE_A_COMMAND.fullmatch(turn):
-                _tell(f"{turn} is not a command. /help lists them.")
-            elif turn:
-                try:
-                    self.answer(*self._with_dropped_images(turn))
-                except MlxspecError as error:
-                    terminal.say(f"{error.spelled(as_flag)} (/clear starts over.)", "error", "red")
+            try:
+                if command:
+                    chat_commands.carry_out(self, *command)
+                elif text := unquoted(turn):
+                    self.answer(*self._with_dropped_images(text), is_recorded=not isinstance(turn, Unrecorded))
+            except MlxspecError as error:
+                if not hasattr(self, "_conversation"):  # Not even the earlier model would open again.
+                    raise
+                message = str(error) if command else f"{error.spelled(as_flag)} (/clear starts over.)"
+                terminal.say(message, "error", "red")
             if turn and is_interactive():
                 print()
 
     def _with_dropped_images(self, turn: str) -> Sequence[str | Image]:
         parts = dropped.split(turn)
         paths = [part for part in parts if isinstance(part, Path)]
-        if paths and not self._conversation.core.resolved.can_see:
-            _tell("This model cannot see images, so it gets only the path.")
+        if paths and not self.core.resolved.can_see:
+            tell("This model cannot see images, so it gets only the path.")
             return [turn]
         for path in paths:
-            _tell(terminal.inert(f"Added the image {path.name}."))
+            tell(f"Added the image {path.name}.")
         return [Image.from_file(part) if isinstance(part, Path) else part for part in parts]
 
-    def answer(self, *parts: str | Image) -> None:
-        """The conversation keeps what was shown of a stopped reply, and forgets a question that got none."""
-        messages = [*self._messages, question(*self._first_images, *parts)]
-        shown = self._stream(messages)
-        self._last = None
+    def answer(self, *parts: str | Image, is_recorded: bool = True) -> None:
+        asked = question(*self.attached, *parts)
+        if not is_recorded:
+            self._unrecorded.append(asked)
+            tell("This message starts with a space, so neither it nor its reply is saved.")
+        self._unanswered = asked
+        self._reply_to([*self.chat.messages, asked])
+
+    def retry(self) -> None:
+        """The reply that it replaces stays until the new one has begun."""
+        messages = [*self.chat.messages, self._unanswered] if self._unanswered else self.chat.messages
+        if messages and messages[-1]["role"] == "assistant":
+            messages = messages[:-1]
+        if not messages:
+            raise MlxspecError("There is no question to answer again. Ask one first.")
+        if self.options.seed is not None or self.options_in_effect.temp == 0:
+            tell("With these settings the reply is the same each time. /set temp 0.8 and /set seed off vary it.")
+        self._reply_to(messages)
+
+    def _reply_to(self, messages: list[Json]) -> None:
+        """The conversation keeps what was shown of a stopped reply. Only /retry remembers a question that got none."""
+        if self._unanswered:
+            self.keep(self._unanswered)
+        self.last = None
+        try:
+            shown = self._stream(messages)
+        except MlxspecError:
+            self.keep()
+            if self.attached:  # They may be what did not fit.
+                self.attached = []
+                tell("The attachments were dropped with that question.")
+            raise
         if shown:
-            self._first_images = ()
             reasoning = "".join(chunk.reasoning for chunk in shown)
-            self._messages = [*messages, assistant_message(reasoning, "".join(chunk.answer for chunk in shown))]
-            self._last = shown[-1].result
-        if self._last is None:
-            _tell("Stopped.")
+            self.chat.messages = [*messages, assistant_message(reasoning, "".join(chunk.answer for chunk in shown))]
+            if self._unanswered:
+                self.attached = []
+            self._unanswered = None
+            self.last = shown[-1].result or self._conversation.reply._result()
+        self.keep()
+        if not shown or not shown[-1].result:
+            tell("Stopped.")
         elif terminal.can_redraw():
-            _tell(terminal.reply_figures(self._last, with_acceptance=False))
+            tell(terminal.reply_figures(shown[-1].result, with_acceptance=False))
         else:
-            terminal.summarise(self._last)
+            terminal.summarise(shown[-1].result)
 
     def _stream(self, messages: list[Json]) -> list[Chunk]:
         """Show the reply until it ends or is stopped, and return its chunks."""
@@ -128,38 +173,92 @@ class ChatSession:
             print(flush=True)
         return shown
 
-    def _clear(self) -> None:
-        self._messages = []
-        self._last = None
-        _tell("Starting over.")
+    def recorded(self, *more: Json) -> Chat:
+        """Returns the chat as it is saved."""
+        messages = []
+        is_left_out = False
+        for message in [*self.chat.messages, *more]:
+            if message["role"] == "user":
+                is_left_out = any(message is unrecorded for unrecorded in self._unrecorded)
+            if not is_left_out:
+                messages.append(message)
+        return self.chat.model_copy(update={"messages": messages})
 
-    def _think(self, wanted: bool | None = None) -> None:
-        """With None, it switches to the other state."""
-        template = self._conversation.core.prompts.template
-        if template.family.reasoning is None:
-            _tell("This model does not reason.")
+    def keep(self, *more: Json) -> None:
+        """Saves the chat among the recent ones. One with no messages does not displace the last."""
+        if not self._is_kept:
             return
-        options = self._conversation.options
-        variables = dict(options.chat_template_config or {})
-        switches = (variables.pop("enable_thinking", None), options.thinking, template.thinks_by_default)
-        is_on = next(switch for switch in switches if switch is not None) and not options.thinking_is_off
-        thinking = not is_on if wanted is None else wanted
-        budget = options.thinking_budget or None  # A budget of zero would keep reasoning off.
-        changes = {"thinking": thinking, "thinking_budget": budget, "chat_template_config": variables}
-        self._conversation.options = options.updated(changes)
-        _tell(f"Thinking is {'on' if thinking else 'off'}.")
+        try:
+            if (chat := self.recorded(*more)).messages:
+                saved_chats.write(chat, self._path)
+            else:
+                self._path.unlink(missing_ok=True)
+        except OSError as error:
+            log.warning(f"The chat is not saved: {brief(error)}. Point XDG_DATA_HOME at a writable folder.")
 
-    def _stats(self) -> None:
-        if self._last is None:
-            _tell("There are no figures until a reply has run to its end.")
-            return
-        terminal.summarise(self._last)
-        used = self._last.prompt_tokens + len(self._last.tokens)
-        _tell(f"Context: {used:,} of {self._conversation.core.context_length:,} tokens")
+    def change(self, settings: dict[str, Any]) -> None:
+        self._conversation.options = self.options.updated(settings)
+        self.chat.settings = self.chat.settings | settings
+        self.keep()
+
+    def _start(self, messages: list[Json]) -> None:
+        self._path = saved_chats.new_path()
+        self.chat.messages = messages
+        self._unanswered = self.last = None
+
+    def clear(self) -> None:
+        self._start([])
+        self.attached = []
+        tell("Starting over.")
+
+    def go_on_with(self, chat: Chat) -> None:
+        """The model stays the one that is loaded."""
+        settings = {chat_settings.name_of(name): value for name, value in chat.settings.items()}
+        self._conversation.options = self._with_only(settings)
+        self.chat.settings = settings
+        self._start(chat.messages)
+        self.keep()
+        earlier = "" if chat.model == self.chat.model else f" It was with {chat.model}, which /model can bring back."
+        tell(f"Going on after {len(chat.messages)} messages.{earlier}")
+        for message in chat.messages[-2:]:
+            tell(f"{message['role']}: {terminal.gist(message)}")
+        if chat.messages and chat.messages[-1]["role"] == "user":
+            tell("That question got no reply. /retry answers it.")
+
+    def _with_only(self, settings: dict[str, Any]) -> Options:
+        """Returns the model's options with these settings, and without those of the chat before."""
+        defaults = self.core.defaults
+        others = defaults.model_dump(exclude_unset=True, exclude=set(chat_settings.NAMES))
+        follows_model = settings.get("sampling") != "greedy" and self.core.recommended_sampling
+        return Options().updated(others | settings | {"sampling": "model" if follows_model else "greedy"})
+
+    def switch_to(self, model: str) -> None:
+        """The old model is freed first, since two may not fit. Flags about it and its drafter do not carry over."""
+        before = self.core.resolved
+        options = Options(sampling="model").updated(self.chat.settings)
+        resolved = resolve(LoadConfig(model, backend=before.config.backend, options=options), questions.agrees_to)
+        del self._conversation
+        try:
+            self._open(resolved)
+        except MlxspecError as error:
+            terminal.say(error.spelled(as_flag), "error", "red")
+        if not hasattr(self, "_conversation"):
+            self._open(before)
+
+    def _open(self, resolved: Resolved) -> None:
+        gc.collect()
+        mx.clear_cache()
+        self._conversation = Conversation(self._open_model(resolved))
+        self._conversation.options = self._with_only(self.chat.settings)
+        self.chat.model = _lasting_name(self.core)
+        self.last = None
+        self.keep()
 
 
-def _tell(text: str) -> None:
-    terminal.errors.print(text, style="dim", soft_wrap=not terminal.errors.is_terminal)
+def _lasting_name(core: EngineCore) -> str:
+    """A folder must be found again from any other."""
+    name = str(core.resolved.config.model)
+    return os.path.abspath(name) if os.path.exists(name) else name
 
 
 @contextmanager

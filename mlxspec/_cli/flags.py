@@ -4,16 +4,17 @@ import functools
 import inspect
 import json
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from typer import Context, Option
 
 from .._config import LoadConfig
 from .._errors import MlxspecError, as_flag
 from .._options import RECOMMENDED, Options
+from .switches import Json as Json
 
 DEFAULT_MODEL = "mlx-community/Llama-3.2-3B-Instruct-4bit"  # It is mlx-lm's default too.
-ALIASES = {"max_tokens": ["-m"], "chat_template_config": ["--chat-template-args"]}
+ALIASES = {"max_tokens": ["-m"]}
 # These options are typed on a command line in another form than Python takes them.
 TYPED_AS: dict[str, Any] = {
     "method": str,
@@ -26,7 +27,7 @@ TYPED_AS: dict[str, Any] = {
 }
 
 
-def _flag(panel: str, name: str, kind: Any, default: Any, text: str | None, *aliases: str) -> inspect.Parameter:
+def _flag(panel: str | None, name: str, kind: Any, default: Any, text: str | None, *aliases: str) -> inspect.Parameter:
     annotation = Annotated[kind, Option(as_flag(name), *aliases, help=text, rich_help_panel=panel)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
@@ -79,7 +80,13 @@ def without(group: list[inspect.Parameter], *names: str) -> list[inspect.Paramet
     return [parameter for parameter in group if parameter.name not in names]
 
 
-Json = Annotated[bool, Option("--json", help="Print one JSON object instead of text.")]
+def foremost(group: list[inspect.Parameter], *names: str) -> list[inspect.Parameter]:
+    """Move these flags to the first panel of a command's help."""
+    moved = []
+    for flag in only(group, *names):
+        kind, option = get_args(flag.annotation)
+        moved.append(_flag(None, flag.name, kind, flag.default, option.help, *option.param_decls))
+    return moved + without(group, *names)
 
 
 def with_flags(*groups: list[inspect.Parameter]) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -118,13 +125,3 @@ def _json(text: str) -> Any:
         raise MlxspecError(
             f"--chat-template-config is not JSON ({error}). Write it like '{{\"enable_thinking\": false}}'."
         ) from error
-
-
-def spread_lists(arguments: list[str]) -> list[str]:
-    """mlx-lm takes `--extra-eos-token a b`; our parser wants the flag before each value."""
-    result: list[str] = []
-    for argument in arguments:
-        if result[-2:-1] == ["--extra-eos-token"] and not argument.startswith("-"):
-            result.append("--extra-eos-token")
-        result.append(argument)
-    return result

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import logging
 import os
-import sys
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from .._decoding import decode
 from .._errors import MlxspecError, log, silenced
 from .._options import MAX_PREDICTION, Options
 from .._vision.image import Image
-from . import flags, mlx_lm_flags, terminal
+from . import documents, flags, mlx_lm_flags, terminal
 
 if TYPE_CHECKING:
     from .._chat.prompt import PromptInput
@@ -77,7 +76,9 @@ def generate(
         raise MlxspecError("There are both --prediction and --prediction-file. Leave out one of the two.")
     prediction = _read_prediction(prediction_file) if prediction_file else _unescaped(prediction or "")
     config = config.updated(prediction=prediction)
-    text = read_prompt(prompt)
+    text = documents.standard_input() if prompt == "-" else _unescaped(prompt)
+    if prompt != "-" and documents.is_waiting():
+        log.warning("Standard input is not read. Give --prompt -, or `mlxspec run MODEL QUESTION` to send both.")
     images = read_images(image)
     if images and (prompt_cache_file or ignore_chat_template):
         raise MlxspecError("--image cannot go with --prompt-cache-file or --ignore-chat-template. Leave that out.")
@@ -114,11 +115,6 @@ def _model_for(file: "CacheFile", given: str) -> str:
         raise MlxspecError(f"{file.path} was made with {file.model}, not {given}. Leave out --model.")
     log.info(f"Using {file.model}, which {file.path} was made with.")
     return file.model
-
-
-def read_prompt(prompt: str) -> str:
-    """The text that a prompt on the command line stands for."""
-    return _standard_input() if prompt == "-" else _unescaped(prompt)
 
 
 def read_images(paths: list[Path] | None) -> list[Image]:
@@ -168,15 +164,3 @@ def _reply(
     print(json.dumps(dataclasses.asdict(chunk.result)) if as_json else "", flush=True)
     if not quiet:
         terminal.summarise(chunk.result)
-
-
-def _standard_input() -> str:
-    from .._chat.prompt import MAX_CHARACTERS
-
-    data = sys.stdin.buffer.read(MAX_CHARACTERS + 1)
-    if len(data) > MAX_CHARACTERS:
-        raise MlxspecError(f"Standard input has more than {MAX_CHARACTERS:,} bytes. Shorten the prompt.")
-    text = decode(data)
-    if not text:
-        raise MlxspecError("Standard input is empty. Pipe the prompt in, or give it after --prompt.")
-    return text

@@ -1,67 +1,61 @@
-"""`mlxspec run`."""
+"""`mlxspec run` and `mlxspec pull`."""
 
-import sys
+import shlex
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from .._config import LoadConfig
-from .._errors import MlxspecError
-from . import chat, flags, generate, terminal
+from .._errors import MlxspecError, log
+from . import chat, documents, flags, generate, questions, saved_chats
+from .switches import Json, Yes
 
-if TYPE_CHECKING:
-    from .._resolve.route import Route
+MODEL_HELP = "A short name such as qwen3.6-27b, a Hub id or a folder."
+SHARED = [*flags.without(flags.MODELS, "model"), *flags.CONVERSATION, *flags.CACHE]
 
 
-@flags.with_flags(flags.without(flags.MODELS, "model"), flags.CONVERSATION, flags.CACHE)
+@flags.with_flags(flags.foremost(SHARED, "system_prompt", "thinking", "temp", "max_tokens"))
 def run(
     config: LoadConfig,
-    model: Annotated[str, Argument(help="A short name such as qwen3.6-27b, a Hub id or a folder.")],
-    prompt: Annotated[str | None, Argument(help="Answer this and exit; - reads standard input.")] = None,
+    model: Annotated[str | None, Argument(help=MODEL_HELP)] = None,
+    prompt: Annotated[list[str] | None, Argument(help="Answer this and exit. Piped text comes before it.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the last chat, and by default its model.")] = False,
     image: generate.Images = None,
-    yes: Annotated[bool, Option("--yes", "-y", help="Download without asking.")] = False,
+    yes: Yes = False,
     colour: generate.Colour = False,
-    as_json: flags.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Choose a quantization and a drafter for this machine, fetch what is missing, and chat."""
-    if as_json and prompt is None:
-        raise MlxspecError("--json needs a prompt. Give one after the model's name.")
-    text = None if prompt is None else generate.read_prompt(prompt)
+    if as_json and (resume or not prompt):
+        raise MlxspecError("--json needs a prompt, and no --resume. Give one after the model's name.")
+    resumed = saved_chats.last() if resume else None
+    if model is None and resumed is None:
+        raise MlxspecError("Name a model, as in `mlxspec run qwen3.5-4b`. `mlxspec plan` says which suit this machine.")
+    config = config.updated(model=resumed.model if resumed and model is None else model)
+    text = _question(prompt) if prompt else None
     images = generate.read_images(image)
-    from .._engine.opening import open_core
     from .._resolve.route import resolve
 
-    core = open_core(resolve(config.updated(model=model), partial(_ask, yes=yes)))
-    core.settle_sampling()
-    if text is None:
-        chat.converse(core, colour, images)
+    resolved = resolve(config, partial(questions.agrees_to, yes=yes))
+    if text is None or resumed:
+        chat.converse(resolved, colour, images, resumed, text)
     elif as_json:
-        generate.answer(core, text, images, as_json=True)
+        generate.answer(chat.opened(resolved), text, images, as_json=True)
     else:
-        chat.answer_once(core, text, colour, images)
+        chat.answer_once(chat.opened(resolved), text, colour, images)
 
 
-def _ask(route: "Route", yes: bool) -> bool:
-    from .._resolve.route import size_in_words
-
-    lines = [f"{route.summary}."]
-    for step in route.steps:
-        lines.append(
-            f"  {step.what}: {size_in_words(step.download_bytes)}" if step.download_bytes else f"  {step.what}"
-        )
-    if route.download_bytes:
-        lines.append(f"{size_in_words(route.download_bytes)} to download in all.")
-    terminal.errors.print(terminal.inert("\n".join(lines)))
-    return yes or not route.download_bytes or _consents()
+def _question(words: list[str]) -> str:
+    if words == ["-"]:
+        return documents.standard_input()
+    return "\n\n".join(filter(None, [documents.piped(), " ".join(words)]))
 
 
-def _consents() -> bool:
-    """Return alone means yes only on a terminal. A script has to say so."""
-    terminal.errors.print("Download? [Y/n] ", end="")
-    line = sys.stdin.buffer.readline() if sys.stdin else b""
-    is_typed = line.endswith(b"\n") and sys.stdin.isatty()
-    if not is_typed:
-        terminal.errors.print()
-    answer = line.strip().lower()
-    return answer in (b"y", b"yes") or (is_typed and not answer)
+@flags.with_flags(flags.only(flags.MODELS, "draft_model", "method", "backend", "trust_remote_code"))
+def pull(config: LoadConfig, model: Annotated[str, Argument(help=MODEL_HELP)], yes: Yes = False) -> None:
+    """Fetch what `run` would, so that it then needs no network."""
+    from .._resolve.route import resolve
+
+    resolve(config.updated(model=model), partial(questions.agrees_to, yes=yes))
+    log.info(f"It is on disk. To chat: {shlex.join(['mlxspec', 'run', model])}")

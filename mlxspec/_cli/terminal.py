@@ -7,14 +7,17 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
-from rich import box, progress
+from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .._chat.result import Chunk, Result
 from .._progress import Progress
+
+if TYPE_CHECKING:
+    from .._chat.result import Chunk, Result
 
 
 class _ErrorConsole(Console):
@@ -26,6 +29,7 @@ class _ErrorConsole(Console):
 
 errors = _ErrorConsole(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+GIST_LENGTH = 50
 QUIET_SECONDS = 0.5  # Work that ends sooner shows no progress.
 
 
@@ -50,9 +54,24 @@ def say(message: str, label: str, colour: str) -> None:
     errors.print(Text.assemble((f"{label}: ", colour), inert(message)))
 
 
+def tell(text: str) -> None:
+    errors.print(inert(text), style="dim", soft_wrap=not errors.is_terminal)
+
+
+def gist(message: dict[str, Any]) -> str:
+    """The start of a message's last text, on one line."""
+    content = message["content"]
+    if not isinstance(content, str):
+        content = next((part["text"] for part in reversed(content) if isinstance(part, dict) and "text" in part), "")
+    line = " ".join(str(content).split())
+    return line if len(line) <= GIST_LENGTH else f"{line[:GIST_LENGTH]}..."
+
+
 @contextmanager
 def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Progress]:
     """A bar on a terminal; elsewhere a line every ten seconds."""
+    from rich import progress
+
     count = progress.DownloadColumn() if in_bytes else progress.MofNCompleteColumn()
     columns = (label, progress.BarColumn(), count, progress.TimeRemainingColumn())
     bar = progress.Progress(*columns, console=errors, transient=True, redirect_stdout=False)
@@ -84,13 +103,13 @@ def table(title: str, header: list[str], rows: list[list[str]]) -> None:
     Console(width=10_000, highlight=False).print(Text(inert(title), "bold"), grid, "", sep="\n")
 
 
-def show(chunk: Chunk, colour: bool) -> None:
+def show(chunk: "Chunk", colour: bool) -> None:
     text = inert(chunk.text) if sys.stdout.isatty() else chunk.text
     sys.stdout.write(f"\x1b[32m{text}\x1b[0m" if colour and chunk.from_draft and text else text)
     sys.stdout.flush()
 
 
-def reply_figures(result: Result, with_acceptance: bool = True) -> str:
+def reply_figures(result: "Result", with_acceptance: bool = True) -> str:
     parts = [f"{len(result.tokens)} tokens, {result.generation_tps:.1f} tokens/s"]
     if result.rounds:
         parts.append(f"{max(len(result.tokens) - 1, 0) / result.rounds:.2f} tokens/round")
@@ -101,7 +120,7 @@ def reply_figures(result: Result, with_acceptance: bool = True) -> str:
     return ", ".join(parts)
 
 
-def _acceptance(result: Result) -> str:
+def _acceptance(result: "Result") -> str:
     if result.method == "none":
         return "no drafting"
     if not result.drafted:
@@ -109,7 +128,7 @@ def _acceptance(result: Result) -> str:
     return f"{result.method} acceptance {result.accepted / result.drafted:.0%} ({result.accepted} of {result.drafted})"
 
 
-def summarise(result: Result) -> None:
+def summarise(result: "Result") -> None:
     cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
     errors.print(
         f"Prompt: {result.prompt_tokens} tokens{cached}, {result.prompt_tps:.1f} tokens/s\n"

@@ -24,7 +24,7 @@ from .stream import ReplyStream
 class Conversation:
     """It gives one reply at a time with one set of options. Each reuses what the last one's cache shares with it."""
 
-    request: Request  # This is the latest reply's.
+    reply: ReplyStream  # This is the latest.
 
     def __init__(self, core: EngineCore, **changes: Any) -> None:
         self.core = core
@@ -38,9 +38,12 @@ class Conversation:
     ) -> Generator[Chunk, None, None]:
         """With `goes_on`, state is checkpointed where the next turn's prompt is likely to leave this one."""
         encoded = self._prepare(prompt)
-        reply = self.core.start(self.core.with_checkpoints(encoded) if goes_on else encoded, self.options)
-        self.request = reply.request
-        return self._run(reply, progress)
+        self.reply = self.core.start(self.core.with_checkpoints(encoded) if goes_on else encoded, self.options)
+        return self._run(self.reply, progress)
+
+    @property
+    def request(self) -> Request:
+        return self.reply.request
 
     def _prepare(self, prompt: PromptInput) -> EncodedPrompt:
         encoded = self.core.encode(prompt, self.options)

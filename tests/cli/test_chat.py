@@ -2,9 +2,11 @@
 
 import io
 import os
+import re
 import shutil
 import signal
 import sys
+import weakref
 
 import pexpect
 import pyte
@@ -13,9 +15,13 @@ from support.tiny.agent import write_agent
 
 import mlxspec
 from mlxspec._api import load_core
-from mlxspec._cli import terminal
+from mlxspec._chat.images import marked, question
+from mlxspec._cli import saved_chats, terminal
 from mlxspec._cli.chat import answer_once
+from mlxspec._cli.chat_input import Unrecorded
+from mlxspec._engine import opening
 from mlxspec._engine.conversation import Conversation
+from mlxspec._vision.image import Image
 
 REASONED = "I should look.</think>\n\nChecking."
 
@@ -59,8 +65,9 @@ def test_chat_keeps_its_cache_and_survives_ctrl_c(checkpoint, piped, monkeypatch
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(terminal, "show", press_ctrl_c_at_the_third_token)
-    outcome = piped(b"one\n\ntwo\nr\nthree\nq\nnever\n", "--model", checkpoint("llama"), "-m", 8)
+    outcome = piped(b"one\n/stats\n\ntwo\nr\nthree\nq\nnever\n", "--model", checkpoint("llama"), "-m", 8)
     assert outcome.status == 0 and outcome.err.count("Stopped.") == 1
+    assert re.search(r"Stopped.\nPrompt: .*\nReply: [3-7] tokens", outcome.err)
 
     engine = mlxspec.load(checkpoint("llama"), max_tokens=8)
     second, third = [chunk.result for chunk in shown if chunk.result]
@@ -74,12 +81,59 @@ def test_chat_keeps_its_cache_and_survives_ctrl_c(checkpoint, piped, monkeypatch
 
 @pytest.mark.parametrize("leave", [b"/bye", b"exit", b"q"])
 def test_commands_do_not_go_to_the_model(checkpoint, piped, asked, leave):
-    turns = b"/help\n/stats\n/think\n/tmp\n/stats\n/clear\n/clear the table\n" + leave + b"\nnever\n"
-    outcome = piped(turns, "--model", checkpoint("llama"), "-m", 2)
-    assert asked == [[{"role": "user", "content": text}] for text in ("/tmp", "/clear the table")]
-    used = len("<user\n/tmp>\n<assistant\n") + 2
-    for words in ("/think [on|off]", "no figures", "does not reason", f"Context: {used} of"):
+    turns = [b"/help", b"/stats", b"/think", b"/etc/hosts is?", b"/stats", b"/clear the table", b"/Sav x y", b"/clear"]
+    turns += [b"/set", b"/set colour red", b"/set temp hot", b"/file", b"/file no/such", b"/think hard", b"/load no"]
+    turns += [b"/save", b"/save ../x", b"/retry", b'"""/no_think hi"""', leave, b"never"]
+    outcome = piped(b"\n".join(turns), "--model", checkpoint("llama"), "-m", 2)
+    assert outcome.status == 0
+    assert asked == [[{"role": "user", "content": text}] for text in ("/etc/hosts is?", "/no_think hi")]
+    used = len("<user\n/etc/hosts is?>\n<assistant\n") + 2
+    for words in ("/think [on|off]", "no figures", "does not reason", f"Context: {used} of", "Did you mean /save?"):
         assert words in outcome.err
+    assert outcome.err.count("error: ") == 9 and "/clear takes nothing" in outcome.err
+
+
+def test_settings_and_the_system_prompt_reach_the_next_reply(checkpoint, piped):
+    turns = b'/set system """Be\nbrief"""\n/set parameter temperature 2\n/set seed 4\n/set max-tokens 5\na\n'
+    outcome = piped(turns + b"/system off\n/set temp 0\n/retry\n", "--model", checkpoint("llama"), "-m", 2)
+    engine = mlxspec.load(checkpoint("llama"), max_tokens=5)
+    first, second = engine.generate("a", system_prompt="Be\nbrief", temp=2, seed=4), engine.generate("a")
+    assert outcome.out == f"{first.text}\n{second.text}\n" and first.text != second.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_goes_with_the_next_question_only(checkpoint, piped, asked, tmp_path, encoding):
+    (tmp_path / "Bob's notes.txt").write_bytes("café\r\n2\r\n".encode(encoding))
+    (tmp_path / "a.pdf").write_bytes(b"%PDF-1.7")
+    turns = f"/file {tmp_path}/a.pdf\n/file {tmp_path}/Bob's notes.txt\nWhat?\nAnd?\n"
+    outcome = piped(turns.encode(), "--model", checkpoint("llama"), "-m", 1)
+    assert [part["text"] for part in asked[1][0]["content"]] == ["Bob's notes.txt:\n\ncafé\n2\n", "What?"]
+    assert asked[1][2]["content"] == "And?" and "a.pdf is not plain text" in outcome.err
+
+
+def test_a_file_that_does_not_fit_does_not_block_the_chat(checkpoint, piped, asked, tmp_path):
+    (tmp_path / "long").write_text("x" * 99)
+    piped(f"/file {tmp_path}/long\na\nb\n".encode(), "--model", checkpoint("llama"), "-m", 1, "--max-context", 64)
+    assert asked[-1] == [{"role": "user", "content": "b"}]
+
+
+def test_another_model_takes_over_once_the_first_is_freed(checkpoint, thinker, piped, asked, monkeypatch, tmp_path):
+    cores = []
+    open_core = opening.open_core
+
+    def open_alone(resolved):
+        assert not any(core() for core in cores)
+        core = open_core(resolved)
+        cores.append(weakref.ref(core))
+        return core
+
+    monkeypatch.setattr(opening, "open_core", open_alone)
+    broken = shutil.copytree(thinker, tmp_path / "broken")
+    (broken / "tokenizer.json").write_text("{")
+    turns = f"a\n/model {tmp_path}/absent\n/model {broken}\nb\n/model {thinker}\nc\n"
+    outcome = piped(turns.encode(), "--model", checkpoint("llama"), "-m", 3)
+    assert outcome.status == 0 and outcome.err.count("error: ") == 2 and len(cores) == 3
+    assert outcome.out.endswith(f"{REASONED}\n") and [turn["content"] for turn in asked[2][::2]] == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize(
@@ -113,6 +167,93 @@ def test_a_message_that_does_not_fit_is_dropped_and_the_chat_goes_on(checkpoint,
     outcome = piped(b"x" * 99 + b"\nshort\n", "--model", checkpoint("llama"), "-m", 1, "--max-context", 64)
     assert outcome.status == 0 and "/clear starts over" in outcome.err
     assert asked[-1] == [{"role": "user", "content": "short"}]
+
+
+def test_piped_text_joins_a_question_that_has_no_quotes(checkpoint, cli, asked, monkeypatch):
+    def run(data, *words):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        return cli("run", checkpoint("llama"), *words, "-m", 1)
+
+    run("\ufeffone\r\n\ufefftwo\r\n".encode(), "Is", "5", "-", "3", "in", "C:\\new?")
+    run(b"", "Alone?")
+    run(b"one\n", "-")
+    run(b"\x89PNG\0", "What?").refused("--image")
+    assert asked == ["one\ntwo\n\nIs 5 - 3 in C:\\new?", "Alone?", "one\n"]
+    assert saved_chats.recent() == []
+
+
+def test_generate_names_piped_text_that_it_leaves_unread(checkpoint, cli, monkeypatch):
+    reading, writing = os.pipe()
+    os.write(writing, b"next\n")
+    os.close(writing)
+    with open(reading) as pipe:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        assert "Standard input is not read" in cli("generate", checkpoint("llama"), "-m", 1).err
+        assert pipe.read() == "next\n"
+        assert "Standard input" not in cli("generate", checkpoint("llama"), "-m", 1).err
+
+
+def test_the_last_chat_is_resumed_from_any_folder(checkpoint, piped, cli, monkeypatch, tmp_path):
+    cli("run", "--resume").refused("no chat to resume")
+    monkeypatch.chdir(checkpoint("llama").parent)
+    flags = ["--model", "llama", "-m", 4, "--system-prompt", "Be brief"]
+    whole = piped(b"a\nb\n", *flags).out
+    piped(b"other\n/clear\na\n", *flags)
+    piped(b"/set temp 1\n", *flags)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"b\n")))
+    assert whole.endswith("\n" + cli("run", "--resume").out)
+    assert cli("run", checkpoint("llama"), "--resume", "-m", 1, "c").status == 0
+    last = saved_chats.last()
+    assert [turn["content"] for turn in last.messages[::2]] == ["a", "b", "c"]
+    assert last.settings == {"system_prompt": "Be brief", "max_tokens": 1}
+    assert all(path.stat().st_mode & 0o077 == 0 for path in [saved_chats.folder(), *saved_chats.folder().rglob("*")])
+
+
+def test_a_kill_loses_only_the_reply_in_progress(checkpoint, piped, cli, asked, monkeypatch):
+    on_disk = []
+    monkeypatch.setattr(terminal, "show", lambda *_: on_disk.append(saved_chats.recent()[0].read_bytes()))
+    piped(b"a\nb\n", "--model", checkpoint("llama"), "-m", 2)
+    saved_chats.recent()[0].write_bytes(on_disk[-1])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"/retry\n")))
+    assert "got no reply" in cli("run", "--resume").err
+    assert asked[2] == asked[1] and len(asked[2]) == 3
+
+
+def test_a_named_chat_outlasts_the_recent_ones_and_is_never_overwritten(checkpoint, piped, asked, monkeypatch):
+    flags = ["--model", checkpoint("llama"), "-m", 1]
+    piped(b"old\n/save my trip\n", *flags)
+    outcome = piped(b"/system Hi\nnew\n/save my trip\n", *flags)
+    displaced = re.search(r"now, as (\S+)\.", outcome.err)[1]
+    assert saved_chats.find(displaced).messages[0]["content"] == "old"
+    monkeypatch.setattr(saved_chats, "RECENT_KEPT", 1)
+    outcome = piped(b"x\n/load\n/load my trip\n/system\ny\n", *flags)
+    assert re.search("my trip +new", outcome.err) and 'system_prompt: "Hi"' in outcome.err
+    assert [turn["content"] for turn in asked[-1][::2]] == ["new", "y"] and len(saved_chats.recent()) == 1
+
+
+def test_a_message_after_a_space_is_in_no_file(checkpoint, piped, asked, monkeypatch):
+    monkeypatch.setattr("mlxspec._cli.chat_session.read_turns", lambda _: ["a", Unrecorded("secret"), "/save x", "b"])
+    piped(b"", "--model", checkpoint("llama"), "-m", 1)
+    assert len(asked[-1]) == 5 and [turn["content"] for turn in saved_chats.last().messages[::2]] == ["a", "b"]
+    assert not any(b"secret" in path.read_bytes() for path in saved_chats.folder().rglob("*.json"))
+
+
+def test_a_picture_is_saved_whole():
+    saved_chats.write(saved_chats.Chat(model="m", messages=[question(Image(b"\xff\0"), "?")]), saved_chats.new_path())
+    assert marked(saved_chats.last().messages)[1][0].data == b"\xff\0"
+
+
+@pytest.mark.parametrize(
+    ("stored", "words"),
+    [("{", "Mend"), ("[]", "Mend"), ('{"model": "m", "messages": [{}]}', "Mend"), ('{"version": 2}', "newer mlxspec")],
+)
+def test_a_chat_that_cannot_be_read_is_named_and_left(cli, stored, words):
+    path = saved_chats.new_path()
+    path.parent.mkdir(parents=True)
+    path.write_text(stored)
+    cli("run", "--resume").refused(str(path), words)
+    assert path.read_text() == stored
 
 
 def test_one_answer_is_rendered_only_on_a_terminal(thinker, capsys, monkeypatch):
@@ -149,4 +290,4 @@ def test_three_lines_pasted_into_a_terminal_are_one_message(thinker, tmp_path):
     assert lines[:6] == [">> one", "..   two", ".. q", "I should look.", "", "Checking."]
     assert lines[6].startswith("3 tokens, ") and lines[7:9] == ["", ">> /stats"]
     assert lines[9].startswith(f"Prompt: {len('<user.one.  two.q>.<assistant.T')} tokens")
-    assert "/nonsense is not a command. /help lists them." in lines
+    assert any(line.startswith("/nonsense is not a command. /help lists them.") for line in lines)

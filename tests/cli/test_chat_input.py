@@ -12,7 +12,7 @@ from prompt_toolkit.history import FileHistory
 from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
-from mlxspec._cli.chat_input import keys_held, read_turns
+from mlxspec._cli.chat_input import Unrecorded, keys_held, read_turns, unquoted
 
 ENTER = "\r"
 ALT_ENTER = "\x1b\r"
@@ -49,8 +49,13 @@ def test_a_message_can_be_typed_on_several_lines(typed):
     assert typed("a", ALT_ENTER, "b\\", ENTER, "c", UP, "!", ENTER, "d\n") == ["a\nb!\nc", "d"]
 
 
+def test_triple_quotes_hold_a_message_open(typed):
+    turns = typed('"""', ENTER, "  a", ENTER, "/bye", ENTER, '"""', ENTER, pasted('"""Doc."""\rx'), ENTER)
+    assert list(map(unquoted, turns)) == ["  a\n/bye", '"""Doc."""\nx']
+
+
 def test_the_history_lasts_and_is_private(typed, tmp_path):
-    typed(pasted("café\r+ 2"), ENTER, " secret", ENTER)
+    assert list(map(type, typed(pasted("café\r+ 2"), ENTER, " secret", ENTER))) == [str, Unrecorded]
     path = tmp_path / "mlxspec/chat_history"
     assert list(FileHistory(path).load_history_strings()) == ["café\n+ 2"]
     assert path.stat().st_mode & 0o077 == 0

@@ -198,6 +198,22 @@ def test_a_closed_pipe_is_not_an_error_message(checkpoint):
         assert job.stderr.read() == b""
 
 
+def test_every_command_takes_the_model_as_run_does(checkpoint, cli, tmp_path):
+    folder = checkpoint("llama")
+    assert cli("generate", "-m", 2, folder).out == cli("generate", "-m", 2, "--model", folder).out != ""
+    cli("generate", folder, "Hello").refused("one model", "'Hello'")
+    cli("chat", folder, "--model", folder).refused("one model")
+    for command in ("serve", "plan", "chat", "convert", "add-head", "check", "bench", "train"):
+        cli(command, tmp_path / "absent", *["--port", 0] * (command == "serve")).refused("absent")
+    cli("show", folder).refused("mlxspec plan")
+
+
+def test_run_shows_its_common_flags_first_and_cuts_none(cli):
+    first, _, rest = cli("run", "--help").out.partition("Models")
+    assert all(flag in first for flag in ("--resume", "--system-prompt", "--temp", "--max-tokens", "--image"))
+    assert first.count("\n│ --") <= 10 and "--kv-bits" in rest and "…" not in first + rest
+
+
 def test_help_does_not_load_the_engine():
     probe = "import sys; from mlxspec._cli import app; print('mlx_lm' in sys.modules, 'mlx.core' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True).stdout == "False False\n"

@@ -14,7 +14,7 @@ from support import tiny
 from support.oracles import MLX_BACKEND
 from support.tiny import architectures
 
-from mlxspec._cli.app import app
+from mlxspec._cli.app import application, in_our_spelling
 from mlxspec._cli.serve import _size
 from mlxspec._decode.round import Round
 
@@ -99,11 +99,12 @@ def test_every_flag_is_known_and_a_hidden_one_is_refused(mlx_lm, monkeypatch, th
         mlx_lm(theirs)
     actions = [action for action in found.value.args[0]._actions if action.dest != "help"]
     name = COMMANDS[theirs]
-    ours = {flag: option for option in typer.main.get_command(app).commands[name].params for flag in option.opts}
+    command = typer.main.get_command(application(name)).commands[name]
+    ours = {flag: option for option in command.params for flag in option.opts}
     refused = {flags[0] for command, flags, _ in REFUSED if command == name}
     assert len(actions) > 10
     for action in actions:
-        for flag in action.option_strings:
+        for flag in in_our_spelling(action.option_strings):
             assert ours[flag].is_flag == (action.nargs == 0), flag
             assert ours[flag].hidden == (flag in refused), flag
 
