@@ -33,7 +33,7 @@ class DraftPlanner:
         lookup = next((method for method in methods if method.is_lookup), None)
         neural = next((method for method in methods if not method.is_lookup), None)
         self.lookup = LookupPlanner(lookup, request, self.acceptance, mode) if lookup or request.constraint else None
-        self.neural = neural and NeuralPlanner(neural, request, calibration, self.acceptance, mode, cap)
+        self.neural = NeuralPlanner(neural, request, calibration, self.acceptance, mode, cap) if neural else None
         self.standing = PLAIN  # The neural drafter's choice. It holds until prices are drawn again.
         # Lookup needs the last token on the host. This is what rounds have lately gained by waiting for it.
         self.waiting_pays = 0.0

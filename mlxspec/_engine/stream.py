@@ -30,7 +30,7 @@ class ReplyStream:
             raise error
         if self.request.finish_reason in ("stop", "length"):
             ending = self.transcript.ending
-            yield replace(ending, events=[*ending.events, self._end()], result=self._result())
+            yield replace(ending, events=[*ending.events, self._end()], result=self.result())
 
     def _end(self) -> End:
         request = self.request
@@ -55,7 +55,7 @@ class ReplyStream:
             tokens=self.transcript.unreported,
         )
 
-    def _result(self) -> Result:
+    def result(self) -> Result:
         request = self.request
         reply = request.reply
         return Result(

@@ -12,12 +12,25 @@ from .chat_request import Refusal
 
 MAX_BODY = 64_000_000  # An agent sends all of its screenshots with each request.
 
+STATIC = "/static/"  # The page's files are under this path. They hold no data, and so need no key.
+KEYLESS = ("/", "/health")
 
-def is_loopback(host: str) -> bool:
+
+def _is_address(name: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        ipaddress.ip_address(name)
     except ValueError:
-        return host == "localhost"
+        return False
+    return True
+
+
+def is_loopback(name: str) -> bool:
+    return ipaddress.ip_address(name).is_loopback if _is_address(name) else name == "localhost"
+
+
+def _name(host: str) -> str:
+    """A Host header without its port."""
+    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
 
 
 @dataclass(frozen=True)
@@ -28,18 +41,25 @@ class Guard:
 
     def admit(self, request: Request) -> None:
         origin = request.headers.get("origin")
-        if origin and origin not in self.origins and "*" not in self.origins:
+        host = request.headers.get("host", "localhost").lower()
+        path = request.scope["path"]
+        if origin and origin not in self.origins and "*" not in self.origins and not self._is_own(origin, host):
             shown = repr(origin[:200])
             message = f"Web pages from {shown} may not call the server. To let them, add {shown} to --allowed-origins."
             raise Refusal(403, message, "origin")
         if self.api_key is None:
-            self._check_host(request.headers.get("host", "localhost").lower())
-        elif request.url.path != "/health":
+            self._check_host(_name(host))
+        elif path not in KEYLESS and not path.startswith(STATIC):
             _check_key(request, self.api_key)
 
-    def _check_host(self, header: str) -> None:
+    def _is_own(self, origin: str, host: str) -> bool:
+        """Anyone can point a name of theirs at this machine, so without a key no name from the DNS counts."""
+        name = _name(host)
+        is_unforgeable = _is_address(name) or name == "localhost" or name.endswith(".local")
+        return origin in (f"http://{host}", f"https://{host}") and (is_unforgeable or self.api_key is not None)
+
+    def _check_host(self, name: str) -> None:
         """A page whose own name has been pointed at this machine is not cross-origin, but its name shows."""
-        name = header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
         if is_loopback(self.host) and not is_loopback(name) and name != "host.docker.internal":
             message = "Without --api-key the server answers only as localhost. Use that name, or a key."
             raise Refusal(403, message, "host")

@@ -38,6 +38,11 @@ class Metrics:
         self.first_token = histogram("first_token_seconds", "From a request's arrival to its first token.", SECONDS)
         self.speed = histogram("reply_tokens_per_second", "The speed of each reply after its first token.", SPEEDS)
 
+    @staticmethod
+    def read(metric: Counter | Gauge, **labels: str) -> float:
+        samples = (sample for family in metric.collect() for sample in family.samples if sample.labels == labels)
+        return next((sample.value for sample in samples), 0.0)
+
     def record(self, request: Request) -> None:
         """Count a request that has ended, and log one line about it."""
         reply = request.reply

@@ -17,6 +17,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from .._engine.core import EngineCore
 from .._errors import ContextLengthError, MlxspecError, OptionError, brief, log
 from . import streaming
 from .anthropic import MessagesBody, MessagesWriter
@@ -27,7 +28,10 @@ from .models import Loaded, ServedModel
 from .names import FALLBACK_HEADER, root
 from .openai_chat import ChatBody, ChatWriter, CompletionBody, CompletionWriter
 from .openai_responses import ResponsesBody
-from .pending import HUNG_UP, PendingReply, hung_up, while_connected
+from .pace import Pace
+from .page import routes as page
+from .page.chat import PageBody, PageWriter, WatchedReply
+from .pending import CANCELLED, HUNG_UP, PendingReply, hung_up, while_connected
 from .protocol import Body, Writer
 from .responses_writer import ResponsesWriter
 from .served_reply import ServedReply, count_tokens, open_reply, spelling
@@ -43,6 +47,7 @@ MAX_NOTICES_A_REQUEST = 20
 class Protocol:
     body: type[Body]
     writer: type[Writer]
+    open: Callable[[EngineCore, ChatRequest], ServedReply] = open_reply
 
 
 PROTOCOLS = {
@@ -59,6 +64,8 @@ class Service:
         self.worker = worker
         self.pool = worker.pool
         self.started = int(time.time())
+        self.pace = Pace()
+        self.pending: dict[str, PendingReply] = {}
         # Parsing, templates, tokens and grammars would block the event loop.
         # Bodies have their own thread, since a request gets no keep-alive until it is known to want a stream.
         self._bodies = ThreadPoolExecutor(1, "bodies")
@@ -70,7 +77,8 @@ class Service:
         body, ask = await self._read(protocol.body, request)
         model = self._find(body, request)
         writer = protocol.writer(body, ask, self.pool.id_of(model), _no_spelling)
-        pending = PendingReply(request, partial(self._submit, model, writer))
+        pending = PendingReply(request, model, partial(self._submit, protocol, model, writer))
+        pending.list_in(self.pending)
         if not body.stream:
             with pending:
                 return Response(await whole_reply(writer, pending.events), media_type="application/json")
@@ -82,15 +90,16 @@ class Service:
         stream = self._stream(request, writer, pending, seconds_waited=time.monotonic() - arrival)
         return StreamingResponse(stream, media_type="text/event-stream", headers={"cache-control": "no-cache"})
 
-    async def _submit(self, model: ServedModel, writer: Writer, events: Events) -> ServedReply:
+    async def _submit(self, protocol: Protocol, model: ServedModel, writer: Writer, events: Events) -> ServedReply:
         loaded = await self._acquire(model)
         with ExitStack() as until_submitted:
             until_submitted.callback(self.pool.release, model)
             with _naming_fields(writer.body, writer.request, loaded):
-                reply = await _run_in(self._prompts, open_reply, loaded.core, writer.request)
+                reply = await _run_in(self._prompts, protocol.open, loaded.core, writer.request)
             writer.spelling = partial(spelling, loaded.core)
             writer.prompt_tokens = len(reply.request.prompt)
             loop = asyncio.get_running_loop()
+            reply.pace = self.pace
             reply.deliver = lambda event: loop.call_soon_threadsafe(events.put_nowait, event)
             self.worker.submit(reply, model)
             until_submitted.pop_all()
@@ -152,7 +161,8 @@ class Service:
 
     async def refuse(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            refusal = Refusal(error.status_code, f"{error.detail}. The routes are: {', '.join(PROTOCOLS)}.")
+            routes = f"POST to {', '.join(PROTOCOLS)}, or GET /, /v1/models, /health or /metrics"
+            refusal = Refusal(error.status_code, f"{error.detail}. {routes}.")
         elif isinstance(error, ClientDisconnect):
             refusal = hung_up()
         else:
@@ -163,8 +173,8 @@ class Service:
         return JSONResponse(body, refusal.status, {"retry-after": "1"} if refusal.status == 429 else None)
 
     def _record(self, request: Request, refusal: Refusal) -> None:
-        """A hang-up and a failure are not refusals."""
-        if refusal.status in (HUNG_UP, 500):
+        """A hang-up, a cancellation and a failure are not refusals."""
+        if refusal.status in (HUNG_UP, CANCELLED, 500):
             return
         self.worker.metrics.requests.labels("refused").inc()
         field = f" for {refusal.field!r}" if refusal.field else ""
@@ -242,6 +252,8 @@ def application(worker: Worker, guard: Guard) -> FastAPI:
     app.get("/v1/models/{name:path}")(service.model)
     app.get("/health")(service.health)
     app.get("/metrics")(service.metrics)
+    app.post("/page/chat")(_endpoint(service, Protocol(PageBody, PageWriter, WatchedReply.open)))
+    app.include_router(page.router(worker, service.pace, service.pending))
     for kind in (MlxspecError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, service.refuse)
     if guard.origins:

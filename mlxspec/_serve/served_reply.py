@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from .._chat.events import Event, Reasoning, Text
-from .._decode.request import Request
+from .._decode.request import Request, Status
 from .._engine.core import EngineCore
 from .._engine.stream import ReplyStream
 from .._errors import ContextLengthError, MlxspecError
@@ -15,6 +16,7 @@ from .._options import Options
 from . import attachments
 from .chat_request import ChatRequest, Json, Refusal
 from .json_reader import leaves
+from .pace import Pace
 
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
@@ -26,15 +28,28 @@ MARGIN = 2_000_000
 # A request may set a template's variables, but not the template, nor anything else that renders it.
 RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages", "conversations"}
 
+Delivery = Event | MlxspecError | Json  # JSON is a message of a stream that needs no writer.
+
+
+class Standing(NamedTuple):
+    """How far a request has come. Other threads read this, since the request itself changes under them."""
+
+    status: Status = Status.WAITING
+    prefilled: int = 0
+    written: int = 0
+    written_at: float = 0.0
+
 
 @dataclass(eq=False)
 class ServedReply:
     """The worker's thread calls `forward`. Any thread may set `cancelled`."""
 
     stream: ReplyStream
-    deliver: Callable[[Event | MlxspecError], object] = lambda event: None
+    deliver: Callable[[Delivery], object] = lambda event: None
     cancelled: bool = False
     preface: str = ""  # This comes before all but the reasoning.
+    pace: Pace = field(default_factory=Pace)
+    standing: Standing = field(default_factory=Standing)
 
     @property
     def request(self) -> Request:
@@ -42,6 +57,16 @@ class ServedReply:
 
     def forward(self) -> None:
         """Deliver the events that have come since the last call, or raise what ended the reply."""
+        request = self.request
+        before = self.standing
+        now = self.standing = Standing(
+            request.status, request.prefilled, len(request.reply.tokens), request.reply.last_at
+        )
+        if now.written > before.written > 0:  # The first token took the prefill, which is no part of the speed.
+            self.pace.add(now.written - before.written, before.written_at, now.written_at)
+        self._deliver_news()
+
+    def _deliver_news(self) -> None:
         for chunk in self.stream.take():
             for event in chunk.events:
                 if self.preface and not isinstance(event, Reasoning):

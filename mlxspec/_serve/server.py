@@ -70,7 +70,9 @@ def serve(models: list[ServedModel], bound: socket.socket, guard: Guard, limits:
     thread = threading.Thread(target=run_http, name="http", daemon=True)
     thread.start()
     shown_host = f"[{host}]" if ":" in host else host
-    log.info(f"Serving {', '.join(model.name for model in models)} at http://{shown_host}:{port}")
+    url = f"http://{shown_host}:{port}"
+    log.info(f"Serving {', '.join(model.name for model in models)} at {url}")
+    log.info(f"Open that address in a browser to chat. The base URL for OpenAI clients is {url}/v1")
 
     def last_words() -> None:
         worker.abandon(Refusal(500, "The server has failed, and is exiting. See its log."))

@@ -6,15 +6,16 @@ from collections.abc import AsyncIterator, Iterable
 
 from fastapi.sse import format_sse_event
 
-from .._chat.events import End, Event
+from .._chat.events import End
 from .._errors import MlxspecError
 from .chat_request import Json, Refusal
 from .protocol import Writer
+from .served_reply import Delivery
 
 # Agents give up on a stream that has no event for a few minutes, and proxies much sooner.
 KEEP_ALIVE_SECONDS = 8.0  # This leaves a busy machine some slack within the ten seconds that we promise.
 
-Events = asyncio.Queue[Event | MlxspecError]
+Events = asyncio.Queue[Delivery]
 
 
 async def whole_reply(writer: Writer, events: Events) -> str:
@@ -22,7 +23,7 @@ async def whole_reply(writer: Writer, events: Events) -> str:
         event = await events.get()
         if isinstance(event, MlxspecError):
             raise event
-        list(writer.add(event))
+        list(_messages(writer, event))
     return json.dumps(writer.whole())
 
 
@@ -41,15 +42,18 @@ async def streamed_reply(writer: Writer, events: Events, seconds_waited: float =
         except TimeoutError:
             data = _framed(writer, writer.keep_alive())
             continue
-        if isinstance(event, MlxspecError):
-            data = _framed(writer, [writer.failed(Refusal.of(event))])
-        else:
-            data = _framed(writer, writer.add(event))
+        data = _framed(writer, _messages(writer, event))
         if isinstance(event, End | MlxspecError):
             break
     yield data
     if not writer.NAMES_EVENTS:
         yield format_sse_event(data_str="[DONE]")
+
+
+def _messages(writer: Writer, event: Delivery) -> Iterable[Json]:
+    if isinstance(event, MlxspecError):
+        return [writer.failed(Refusal.of(event))]
+    return [event] if isinstance(event, dict) else writer.add(event)
 
 
 def _framed(writer: Writer, messages: Iterable[Json]) -> bytes:

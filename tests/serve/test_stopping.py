@@ -47,4 +47,4 @@ def test_a_stop_in_the_middle_of_a_body_prints_no_traceback(checkpoint, tmp_path
         link.sendall(b"expect: 100-continue\r\n\r\n")
         assert b"100 Continue" in link.recv(99)
         link.sendall(b"{")
-    assert "Serving" in server.log.read_text().splitlines()[-1]
+    assert server.log.read_text().endswith(f"{server.url}/v1\n")
