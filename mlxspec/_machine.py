@@ -1,4 +1,4 @@
-"""What this computer offers: cores, memory and a place for caches."""
+"""What this computer offers: cores, memory, power and a place for caches."""
 
 import math
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import psutil
 
 
 def _cgroup(name: str) -> list[int]:
@@ -53,6 +54,14 @@ def chip() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return str(mx.device_info().get("device_name", platform.machine()))
+
+
+def is_on_mains() -> bool:
+    """Whether it is plugged in, or has no battery."""
+    with suppress(OSError):  # A container may show no power supply at all.
+        if battery := psutil.sensors_battery():
+            return battery.power_plugged is not False
+    return True
 
 
 def cache_folder() -> Path:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from rich.filesize import decimal
 from typer import Argument, Option
 
-from .._errors import log
+from .._errors import MlxspecError, log
 from . import flags, terminal
 
 
@@ -20,19 +20,26 @@ class Action(StrEnum):
 
 
 def cache(
-    action: Annotated[Action, Argument(help="clear removes the cached prompts, and nothing else.")] = Action.show,
+    action: Annotated[
+        Action, Argument(help="clear removes the cached prompts and all that --learn has kept, and nothing else.")
+    ] = Action.show,
     prompt_cache_dir: Annotated[Path | None, Option(help="The folder that was given to serve.")] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Show what mlxspec has stored, or clear the prompt cache on disk."""
+    """Show what mlxspec has stored, or remove the prompts and conversations that it keeps on disk."""
     from .. import _machine
     from .._engine.prompt_cache.folder import CacheFolder, default_path
+    from .._tools.learn import store
 
     folder = CacheFolder((prompt_cache_dir or default_path()).expanduser())
+    learning = store.LearningStore(store.default_path())
     if action is Action.clear:
         before = sum(file.nbytes for file in folder.files())
         folder.clear()
         log.info(f"Removed {decimal(before)} of cached prompts from {folder.path}.")
+        if prompt_cache_dir is None and (before := _bytes_under(learning.path)):
+            learning.clear()
+            log.info(f"Removed {decimal(before)} of conversations and what was learned from them from {learning.path}.")
 
     models: Counter[Path] = Counter()
     for file in folder.files():
@@ -46,11 +53,19 @@ def cache(
         for path in sorted(_machine.cache_folder().glob("*"))
         if path != default_path() and prompt_cache_dir is None
     ]
+    kept = []
+    try:
+        kept = learning.models() if prompt_cache_dir is None else []
+    except MlxspecError as error:
+        log.warning(error)
     if as_json:
-        print(json.dumps({"version": 1, "prompt_cache": prompts, "other": others}))
+        conversations = [model._asdict() for model in kept]
+        print(json.dumps({"version": 1, "prompt_cache": prompts, "conversations": conversations, "other": others}))
         return
     rows = [[f"prompts for {entry['model']}", decimal(entry["bytes"]), entry["path"]] for entry in prompts]
     rows = rows or [["prompts", decimal(0), str(folder.path)]]
+    for model, count, nbytes in kept:
+        rows.append([f"conversations with {Path(model).name}: {count:,}", decimal(nbytes), str(learning.path)])
     rows += [[entry["name"], decimal(entry["bytes"]), entry["path"]] for entry in others]
     terminal.table("Stored by mlxspec", ["What", "Size", "Where"], rows)
 

@@ -80,9 +80,5 @@ def fit_context(core: EngineCore, scheduler: Scheduler, limit_was_given: bool) -
 
 def _disk_key(core: EngineCore, options: Options) -> str:
     """It covers all that changes a cached value: the weights, adapter, drafter, cache type and back end."""
-    drafters = [
-        (method.name, fingerprint.structure(method.network), fingerprint.all_weights(method.network))
-        for method in core.active_methods(options)
-        if method.network is not None
-    ]
+    drafters = [core.drafter_key(method) for method in core.active_methods(options) if method.network is not None]
     return fingerprint.digest(core.target.fingerprint(kv_quantization(options)), drafters, block_file.VERSION)

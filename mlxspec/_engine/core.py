@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -28,12 +28,14 @@ from .._decode.sharded import ShardedDecoder
 from .._drafters import lookup
 from .._drafters.registry import LOOKUPS
 from .._errors import OptionError, log
+from .._model import fingerprint
 from .._model.cache import KVQuantization
 from .._model.model import Model
 from .._model.parts import recast
 from .._options import Options
 from .._vision.sight import Sight
 from . import overflow
+from .learning import IdleLearner
 from .resolved import Resolved
 from .stream import ReplyStream
 
@@ -52,6 +54,9 @@ class EngineCore:
     context_note: str = ""  # Why the context is shorter than the model's own, if the user did not ask for that.
     keeps_calibration: bool = True  # Whether what the controller learns is read from the disk and written there.
     chat_template: str | None = None  # This is the source of a template to use in place of the model's.
+    learner: IdleLearner | None = None
+    _learner_bytes: int = 0
+    _key_before_swaps: tuple[str, str, str] | None = None
     _warned_of_prediction: bool = False
 
     @property
@@ -61,7 +66,26 @@ class EngineCore:
     @property
     def weight_bytes(self) -> int:
         """The weights of the target and of its drafters."""
-        return self.target.weight_bytes + sum(method.size for method in self.methods)
+        return self.target.weight_bytes + sum(method.size for method in self.methods) + self._learner_bytes
+
+    def add_weight_bytes(self, nbytes: int) -> None:
+        """Count weights that the learner keeps for as long as the core lives. This comes before any scheduler."""
+        self._learner_bytes += nbytes
+        if needs := self.resolved.memory:
+            self.resolved = replace(self.resolved, memory=replace(needs, weight_bytes=needs.weight_bytes + nbytes))
+
+    def swap_drafter(self, tuned: DrafterSpec) -> None:
+        """Have new sequences draft with a tuned version of the drafter. No request may be running.
+
+        It takes over the calibration and the cached rows. Rows that its forerunner made can only cost draft tokens.
+        """
+        self._key_before_swaps = self.drafter_key(self.methods[0])
+        self.methods = [replace(tuned, identity=self.methods[0].identity), *self.methods[1:]]
+
+    def drafter_key(self, method: DrafterSpec) -> tuple[str, str, str]:
+        """Names the weights of the method that has them, as they were loaded, for the prompt cache on disk."""
+        network = method.network
+        return self._key_before_swaps or (method.name, fingerprint.structure(network), fingerprint.all_weights(network))
 
     def take_back_cast(self) -> None:
         """Give the target its published float type again, if float16 was our choice. Its heads follow it."""
@@ -226,9 +250,9 @@ class EngineCore:
         return Calibration(setup, subject if self.keeps_calibration else None)
 
     def sequences(self, options: Options) -> Callable[[], Sequence]:
-        """Return a function that makes empty sequences."""
+        """Return a function that makes empty sequences, with the drafters that the core has at that time."""
         self.require_possible(options)
-        return partial(Sequence, self.target, self.active_methods(options), kv_quantization(options))
+        return lambda: Sequence(self.target, self.active_methods(options), kv_quantization(options))
 
 
 def kv_quantization(options: Options) -> KVQuantization | None:

@@ -205,6 +205,8 @@ class Scheduler:
         elif request.constraint and (problem := request.constraint.problem):
             self._finish(request, "failed", MlxspecError(f"The schema could not be followed: {problem}. Simplify it."))
         elif request.reply.finish_reason:
+            if self.core.learner:
+                self.core.learner.record(request)
             self._finish(request, request.reply.finish_reason)
 
     @contextmanager

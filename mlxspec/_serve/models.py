@@ -125,6 +125,18 @@ class ModelPool:
     def waiting(self) -> int:
         return len(self._waiting)
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._waiting) or any(model.users for model in self.models)
+
+    @property
+    def bytes_wanted(self) -> float:
+        """The memory that is about to be claimed, for requests and for the next model to be loaded."""
+        with self._lock:
+            wanted = self._next
+        to_load = (1 + ROOM_TO_RUN) * wanted.nbytes if wanted and not wanted.loaded else 0
+        return to_load + sum(scheduler.bytes_wanted for scheduler in self.schedulers)
+
     def step(self) -> None:
         """Unload what has idled too long or is in the way, and load what the next request asks for."""
         for model in self.models:

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -47,6 +48,7 @@ class Worker:
         self.memory = MemoryBudget(resident_limit() if limits.memory is None else limits.memory)
         self.pool = ModelPool(models, self.memory, self._make_scheduler, limits.idle_seconds)
         self.stopping = False
+        self._is_learning = False
         self.streams: dict[ServedReply, ServedModel] = {}
         # None only wakes the worker. In Python 3.11, a SimpleQueue that wakes just past its timeout waits for ever.
         self._arrivals: queue.Queue[tuple[ServedReply, ServedModel] | None] = queue.Queue()
@@ -111,6 +113,8 @@ class Worker:
 
     def _patience(self) -> float:
         """How long the next step may wait for a request to arrive."""
+        if self._is_learning:
+            return 0
         caches = self.memory.caches
         if not self.streams and not any(cache.busy for cache in caches):
             return WRITER_SECONDS if self.pool.waiting else IDLE_SECONDS
@@ -123,6 +127,7 @@ class Worker:
         for stream in self.streams:
             if stream.cancelled:
                 self._scheduler(stream).abort(stream.request)
+        self._learn_or_give_way()
         self.pool.step()
         schedulers = self.pool.schedulers
         for scheduler in schedulers:
@@ -135,6 +140,24 @@ class Worker:
         self.metrics.running.set(sum(len(scheduler.running) for scheduler in schedulers))
         self.metrics.cache_bytes.set(self.memory.cached)
         self.metrics.cache_entries.set(sum(cache.conversations for cache in self.memory.caches))
+
+    def _learn_or_give_way(self) -> None:
+        """A model is in use from the moment that a request asks for it, so learning stops before a prompt is ready."""
+        self._is_learning = False
+        learners = {model: model.loaded.core.learner for model in self.pool.models if model.loaded}
+        if not any(learners.values()):
+            return
+        is_idle = not self.pool.is_in_use and not any(cache.busy for cache in self.memory.caches)
+        spare = self.memory.free - self.memory.cached - self.pool.bytes_wanted
+        for model, learner in learners.items():
+            if learner is None:
+                continue
+            own = spare - sum(other.nbytes for other in learners.values() if other and other is not learner)
+            if not is_idle:
+                learner.give_way(own)
+            elif not self._is_learning and learner.step(own):
+                self._is_learning = True
+                model.used_at = time.monotonic()  # --idle-unload lets a lesson end.
 
     def _scheduler(self, stream: ServedReply) -> Scheduler:
         loaded = self.streams[stream].loaded

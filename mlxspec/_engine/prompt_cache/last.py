@@ -16,10 +16,20 @@ class LastSequence(PromptCache):
         return self.sequence.reusable(prompt) if self.sequence else 0
 
     def take(self, request: Request, most: int | None = None) -> Sequence:
-        sequence = self.sequence or self.new_sequence()
+        new = self.new_sequence()
+        sequence = self.sequence or new
         self.sequence = None
-        sequence.resume(request.context if most is None else request.context[: most + 1])
-        return sequence
+        prompt = request.context if most is None else request.context[: most + 1]
+        sequence.resume(prompt)
+        if sequence.methods == new.methods:
+            return sequence
+        # The drafter has been swapped since the last reply.
+        if length := sequence.cache.length:
+            new.restore(prompt, sequence.snapshot(length))
+            new.checkpoint()
+        else:
+            new.resume(prompt)
+        return new
 
     def checkpoints(self, request: Request) -> set[int]:
         return set(request.prompt.checkpoints) if request.sequence.needs_checkpoints else set()
