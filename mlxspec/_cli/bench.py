@@ -52,8 +52,11 @@ def bench(
     llama_cpp: Annotated[Path | None, Option(help="Folder of llama.cpp's programs, to time it too.")] = None,
     gguf: Annotated[Path | None, Option(help="The same model for llama.cpp.")] = None,
     report: Annotated[Path | None, Option(help="Write an HTML report with plots to this file.")] = None,
+    with_prompts: Annotated[
+        bool, Option("--with-prompts", help="Put the prompts and the replies in --report and --json.")
+    ] = False,
     log_file: Annotated[Path | None, Option("--log", help="Keep every run in this file, and go on from it.")] = None,
-    markdown: Annotated[bool, Option("--markdown", help="Print Markdown, to paste into an issue.")] = False,
+    markdown: Annotated[bool, Option("--markdown", help="Print Markdown, to paste into an issue or a forum.")] = False,
     as_json: flags.Json = False,
 ) -> None:
     """Time plain decoding against each way of drafting."""
@@ -83,19 +86,23 @@ def bench(
         mlx_lm=mlx_lm,
         llama_cpp=peers.llama_cpp(llama_cpp, gguf, max_tokens),
         published=named.get("published", []),
+        with_prompts=with_prompts,
     )
     config = config.updated(max_tokens=max_tokens, **{key: named[key] for key in cases.SETTINGS if key in named})
     with terminal.progress_bar("Timing") as progress:
-        found = run.bench(config, sweep, log_file, progress)
+        found, remarks = run.bench(config, sweep, log_file, progress)
 
     if as_json or markdown:
         print(json.dumps(found) if as_json else terminal.inert(tables.markdown(found)))
     else:
-        for text, command in tables.headlines(found):
-            print(terminal.inert(f"{text}\n  {command}\n"))
+        for text, command in tables.opening(found):
+            print(terminal.inert(f"{text}\n  {command}" if command else text))
+        print()
         for table in tables.tables(found):
             terminal.table(table.title, table.header, table.rows)
-        print(terminal.inert("\n".join(tables.preface(found))))
+        print(terminal.inert("\n".join(tables.footnotes(found))))
+    for remark in remarks:
+        log.info(remark)
     if report:
         write_text(report, page.render(found))
         log.info(f"Wrote {report}.")

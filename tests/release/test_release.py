@@ -144,7 +144,7 @@ def test_a_bench_log_is_resumed_and_gives_the_released_report(cli, machine):
     header = json.loads(header) | {"subject": digest([machine, *subject])}
     log.write_text("\n".join([json.dumps(header), *runs]))
 
-    report = cli(*releases.BENCH, "--report", "report.html").json()
+    report = cli(*releases.BENCH, "--with-prompts", "--report", "report.html").json()
     assert missing(releases.key_paths(released), releases.key_paths(report)) == []
     for table in ("rows", "totals"):
         for row, expected in zip(report[table], released[table], strict=True):

@@ -4,10 +4,12 @@ import json
 import math
 import random
 import shlex
+import shutil
 from html.parser import HTMLParser
 
 import pytest
 
+from mlxspec import _machine
 from mlxspec._api import load_core
 from mlxspec._tools.bench import arms, cases, plots, runs, suite, verdict
 from mlxspec._tools.bench.summary import summarise
@@ -76,9 +78,8 @@ def synthetic_runs(speeds):
 
 def judge(speeds):
     timed = synthetic_runs(speeds)
-    plain = arms.Arm("plain", None, {"method": "none"})
     ours = [arms.Arm(name, None, {"method": name}) for name in speeds if name in ("mtp", "auto", "ngram")]
-    (found,) = verdict.verdicts(timed, summarise(timed, list(speeds), False)[1], ours, plain, {"model": "m"})
+    (found,) = verdict.verdicts(timed, summarise(timed, list(speeds), False)[1], ours)
     return found
 
 
@@ -92,18 +93,17 @@ STEADY = [10, 10, 10, 10.1, 9.9, 10, 9.9, 10, 10.1]
         ({"mtp": [15] * 9, "auto": [14.9] * 9}, "faster", "mtp", "Too close to it to tell: auto."),
         ({"mtp": [9] * 9}, "no gain", "plain", "mtp, gave 0.90x"),
         ({"ngram": [17] * 9}, "no gain", "plain", "No method drafted"),
-        ({"mtp": [15] * 3}, "too few runs", "mtp", "--repeats 3"),
-        ({"mtp": [6] * 3 + [12] * 3 + [20] * 3}, "too noisy", "mtp", "mtp, gave 1.20x"),
-        ({"mtp": [5] * 3}, "too few runs", "plain", "mtp, gave 0.50x"),
-        ({"mtp": [15] * 9, "ngram": [5.7] * 9}, "too noisy", "mtp", "Close other programs"),
-        ({"mtp": [15] * 9, "plain again": [17] * 9}, "too noisy", "mtp", "Close other programs"),
-        ({}, "too few runs", "plain", "No verdict"),
+        ({"mtp": [15] * 3}, "too few runs", None, "--repeats 3"),
+        ({"mtp": [6] * 3 + [12] * 3 + [20] * 3}, "too noisy", None, "mtp, gave 1.20x"),
+        ({"mtp": [5] * 3}, "too few runs", None, "mtp, gave 0.50x"),
+        ({"mtp": [15] * 9, "ngram": [5.7] * 9}, "too noisy", None, "Close other programs"),
+        ({"mtp": [15] * 9, "plain again": [17] * 9}, "too noisy", None, "Close other programs"),
+        ({}, "too few runs", None, "No verdict"),
     ],
 )
 def test_the_verdict_says_what_the_runs_can_tell(speeds, outcome, arm, words):
     found = judge({"plain": STEADY} | speeds)
     assert (found["outcome"], found["arm"]) == (outcome, arm) and words in found["text"]
-    assert found["command"] == f"mlxspec generate --model m --method {arm.replace('plain', 'none')}"
 
 
 def test_noise_alone_is_rarely_called_a_speedup_and_a_real_one_usually_is():
@@ -126,17 +126,50 @@ def test_a_method_that_drafted_nothing_gets_no_bar():
     assert "drafted nothing" in plot and ">0.57<" not in plot
 
 
-def test_the_output_opens_with_the_verdict_whose_command_runs_that_setting(cli, command, tmp_path, monkeypatch):
+@pytest.fixture
+def steady(monkeypatch):
+    """Each round takes the same time: plain decoding writes 8 tokens a second."""
     reply = arms._reply
-    monkeypatch.setattr(arms, "_reply", lambda *given: (run := reply(*given)) | {"tps": 1 / run["rounds"]})
-    flags = ["--methods", "draft-model:2", "--no-mlx-lm", "--repeats", 1, "--chat-template-config", '{"a": "b c"}']
+    monkeypatch.setattr(arms, "_reply", lambda *given: (run := reply(*given)) | {"tps": 64 / run["rounds"]})
+
+
+def test_the_output_opens_with_the_result_and_a_command_that_runs_that_setting(cli, command, tmp_path, steady):
+    flags = ["--methods", "draft-model:3", "--no-mlx-lm", "--chat-template-config", '{"a": "b c"}']
     outcome = cli(*command, *flags, "--report", tmp_path / "report.html")
-    text, advice = outcome.out.splitlines()[:2]
+    chip, *lines, text, advice = outcome.out.splitlines()[:6]
+    assert chip.startswith(f"Chip: {_machine.chip()}, ")
+    speeds = "Greedy: 8.0 tokens/s plain, 32.0 with draft-model:3"
+    assert lines == ["Model: llama, not quantized", "Drafter: llama", speeds]
+    assert text.startswith("Fastest: draft-model:3, at 4.00x")
+    assert advice.startswith("  mlxspec generate --model llama --draft-model llama ")
+    assert outcome.out.index("all categories") < outcome.out.index("by category")
     page = (tmp_path / "report.html").read_text()
-    assert text.startswith("Too few runs to tell: the best method, draft-model:2,")
-    assert page.index("Too few runs") < page.index("--num-draft-tokens 2") < page.index("<svg")
-    result = cli(*shlex.split(advice)[1:], "-m", 7, "--json").json()
-    assert (result["method"], result["drafted"], result["rounds"]) == ("draft-model", 4, 2)
+    assert page.index(speeds) < page.index("--num-draft-tokens 3") < page.index("<svg")
+    own_command = outcome.err.partition("its command is: ")[2].splitlines()[0]
+    result = cli(*shlex.split(own_command)[1:], "-m", 9, "--json").json()
+    assert (result["method"], result["drafted"], result["rounds"]) == ("draft-model", 6, 2)
+
+
+def test_runs_that_cannot_tell_recommend_nothing(cli, command, tmp_path, steady):
+    command = [*command, "--methods", "draft-model:3", "--no-mlx-lm", "--repeats", 1]
+    outcome = cli(*command, "--markdown", "--report", tmp_path / "report.html")
+    assert "Too few runs to tell" in outcome.out
+    assert "mlxspec generate" not in outcome.out + outcome.err + (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("form", [[], ["--markdown"], ["--json"]])
+def test_a_report_has_no_path_and_none_of_the_users_text(cli, command, checkpoint, tmp_path, steady, form):
+    source = checkpoint("llama", bits=4)
+    folders = ["alice/mine", "alice/one/small", "alice/two/small"]
+    model, first, second = (shutil.copytree(source, tmp_path / folder) for folder in folders)
+    (model / "README.md").write_text("---\nbase_model: acme/Llama-Tiny\n---\n")
+    flags = ["--model", model, "-md", first, "--also-draft-model", second, "--methods", "draft-model:3", "--no-mlx-lm"]
+    flags += ["--system-prompt", "Payroll", "--chat-template-config", '{"note": "Payroll"}', "--categories", "a"]
+    outcome = cli(*command, *flags, "--repeats", 3, *form, "--report", tmp_path / "report.html")
+    for report in (outcome.out, (tmp_path / "report.html").read_text()):
+        assert "mine (from acme/Llama-Tiny)" in report and "mlxspec generate --model mine " in report
+        assert "mine (from acme/Llama-Tiny), 4 bits" in report or json.loads(report)["model"]["bits"] == 4
+        assert not [word for word in ("alice", "pytest", "Payroll", "six ten") if word in report]
 
 
 def test_each_drafters_arms_name_it_and_lookups_name_none(checkpoint):
@@ -169,7 +202,9 @@ def test_suffix_never_sees_the_answer_in_an_earlier_repeat(cli, command, tmp_pat
 
 
 def test_prompts_and_replies_stay_text(cli, command, tmp_path):
-    outcome = cli(*command, "--methods", "auto", "--markdown", "--report", tmp_path / "new/report.html")
+    outcome = cli(
+        *command, "--methods", "auto", "--markdown", "--with-prompts", "--report", tmp_path / "new/report.html"
+    )
     tags = set()
     text = []
     parser = HTMLParser()
@@ -197,6 +232,7 @@ def test_an_interrupted_benchmark_keeps_its_rows_and_goes_on(cli, command, tmp_p
     command = [*command, "--methods", "ngram", "--no-mlx-lm", "--json", "--report", tmp_path / "report.html"]
     first = cli(*command)
     assert first.status == 130 and [row["runs"] for row in json.loads(first.out)["totals"]] == [2, 2]
+    assert str(tmp_path / "logs") in first.err and str(tmp_path) not in first.out
     assert "Interrupted" in (tmp_path / "report.html").read_text()
     with next((tmp_path / "logs").iterdir()).open("a") as log:
         log.write('\n{"arm": "pla')
@@ -223,7 +259,7 @@ def test_a_case_names_its_models_and_marks_others_figures(cli, command, checkpoi
     case = {"model": str(checkpoint("qwen3_5")), "method": "mtp", "published": cases.read("qwen-32b")["published"]}
     monkeypatch.setattr(cases, "read", lambda _: case)
     out = cli("bench", "--case", "tiny", *command[5:], "--categories", "a", "--repeats", 1).out
-    assert "qwen3_5" in out and "mtp" in out and out.index("Published by others") < out.index("17.74")
+    assert "Model: qwen3_5" in out and "mtp" in out and out.index("Published by others") < out.index("17.74")
 
 
 def test_padding_reaches_the_length_and_keeps_the_prompt(checkpoint):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from .tables import Report, headlines, preface, tables
+from .tables import Report, footnotes, opening, tables
 
 
 def render(report: Report) -> str:
@@ -17,8 +17,8 @@ def render(report: Report) -> str:
         loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined
     )
     return environment.get_template("page.html").render(
-        headlines=headlines(report),
-        preface=preface(report),
+        opening=opening(report),
+        footnotes=footnotes(report),
         plots=plots(report),
         tables=tables(report),
         replies=report["replies"],

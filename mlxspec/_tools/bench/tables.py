@@ -1,16 +1,25 @@
 """A report's tables, as text that the terminal, Markdown and HTML all show."""
 
 import re
+import statistics
 from dataclasses import dataclass
 from typing import Any
 
 from ..._machine import in_words
+from ..._quantization import UNQUANTIZED
+from .arms import PLAIN
 from .summary import Row
+from .verdict import Verdict
 
 COLUMNS = ["Method", "Tokens/s", "Speedup", "First token, s", "Tokens/round", "Acceptance by depth", "GB", "Same"]
 METHOD = (
     "Figures are medians, with the range in brackets. A speedup compares runs of one prompt made back to back. "
     "Over all categories it is the geometric mean, with the worst and the best category."
+)
+TERMS = (
+    "plain decodes without drafts. auto chooses each round's drafter and depth. ngram and suffix need no second model: "
+    "they copy from the text so far, suffix in longer runs. A number after a colon is a fixed depth. "
+    "Same says whether the output equals plain decoding's."
 )
 NO_DRAFTS = "drafted nothing"
 DEPTHS_SHOWN = 4
@@ -49,13 +58,30 @@ def _section_name(temp: float, context: int) -> str:
     return f"{name}, {context:,} tokens of context" if context else name
 
 
-def headlines(report: Report) -> list[tuple[str, str]]:
-    """Returns each verdict's text and command. Where there are several, the text names its section."""
-    found = []
+def _speed(report: Report, verdict: Verdict, arm: str) -> str:
+    """The geometric mean over the categories, so that two arms' speeds compare as their speedup does."""
+    wanted = verdict["temp"], verdict["context"], arm
+    rows = [row for row in report["rows"] if (row["temp"], row["context"], row["arm"]) == wanted]
+    speeds = [row["tokens_per_second"]["median"] for row in rows if row["tokens_per_second"]]
+    return f"{statistics.geometric_mean(speeds):.1f}" if speeds else "?"
+
+
+def opening(report: Report) -> list[tuple[str, str | None]]:
+    """Returns the few lines that are worth posting by themselves, each with the command that it advises, if any."""
+    model = report["model"]
+    bits = {None: "quantized", UNQUANTIZED: "not quantized"}.get(model["bits"], f"{model['bits']} bits")
+    lines: list[tuple[str, str | None]] = [
+        ("Chip: {chip}, {memory_gb} GiB, {system}".format(**report["machine"]), None),
+        (f"Model: {model['name']}, {bits}", None),
+    ]
     for verdict in report["verdicts"]:
-        prefix = f"{_section_name(verdict['temp'], verdict['context'])}. " if len(report["verdicts"]) > 1 else ""
-        found.append((prefix + verdict["text"], verdict["command"]))
-    return found
+        section = _section_name(verdict["temp"], verdict["context"])
+        speed = f"{section}: {_speed(report, verdict, PLAIN)} tokens/s plain"
+        if best := verdict["best"]:
+            lines.append((f"Drafter: {report['drafters'][best]}", None))
+            speed += f", {_speed(report, verdict, best)} with {best}"
+        lines += [(speed, None), (verdict["text"], verdict["command"])]
+    return lines + [(note, None) for note in report["notes"]]
 
 
 def sections(report: Report) -> list[tuple[str, list[Row], list[Row]]]:
@@ -72,10 +98,10 @@ def sections(report: Report) -> list[tuple[str, list[Row], list[Row]]]:
 def tables(report: Report) -> list[Table]:
     found = []
     for name, totals, rows in sections(report):
+        found.append(Table(f"{name}, all categories", COLUMNS, list(map(_cells, totals))))
         if len(rows) > len(totals):
             cells = [[row["category"], *_cells(row)] for row in rows]
             found.append(Table(f"{name}, by category", ["Category", *COLUMNS], cells))
-        found.append(Table(f"{name}, all categories", COLUMNS, list(map(_cells, totals))))
     if report["published"]:
         keys = ("engine", "chip", "plain", "speculative", "note", "source")
         header = ["Engine", "Chip", "Plain, tokens/s", "Speculative", "Note", "Source"]
@@ -84,15 +110,14 @@ def tables(report: Report) -> list[Table]:
     return found
 
 
-def preface(report: Report) -> list[str]:
+def footnotes(report: Report) -> list[str]:
     settings = report["settings"]
-    drafters = f", drafting with {', '.join(settings['draft_models'])}" if settings["draft_models"] else ""
     return [
-        f"{settings['model']}{drafters}. Back end {settings['backend']}, "
-        f"up to {settings['max_tokens']} tokens a reply, {settings['repeats']} repeats.",
+        f"Back end {settings['backend']}, up to {settings['max_tokens']} tokens a reply, "
+        f"{settings['repeats']} repeats.",
         in_words(report["machine"]),
         METHOD,
-        *report["notes"],
+        TERMS,
     ]
 
 
@@ -103,10 +128,11 @@ def markdown(report: Report) -> str:
         return re.sub(r"([\\`*_\[\]<>|&#@!~$])", r"\\\1", " ".join(text.split()))
 
     blocks = []
-    for text, command in headlines(report):
-        blocks += [escaped(text), "\n".join(f"    {line}" for line in command.splitlines())]
-    blocks += map(escaped, preface(report))
+    for text, command in opening(report):
+        blocks.append(escaped(text))
+        if command:
+            blocks.append("\n".join(f"    {line}" for line in command.splitlines()))
     for table in tables(report):
         lines = [table.header, ["---"] * len(table.header), *table.rows]
         blocks += [f"### {table.title}", "\n".join("| " + " | ".join(map(escaped, line)) + " |" for line in lines)]
-    return "\n\n".join(blocks)
+    return "\n\n".join([*blocks, *map(escaped, footnotes(report))])

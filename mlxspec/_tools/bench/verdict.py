@@ -7,7 +7,7 @@ import statistics
 from collections import Counter, defaultdict
 from typing import Any
 
-from .arms import CONTROL, Arm, Run
+from .arms import CONTROL, PLAIN, Arm, Run
 from .runs import changed_settings
 from .summary import Row, paired_speedups
 
@@ -60,7 +60,7 @@ def command(settings: dict[str, Any]) -> str:
 
 
 def _judge(runs: list[Run], totals: list[Row], drafting: list[str]) -> tuple[str, str | None, str]:
-    """Returns the outcome, the arm to use or None for plain decoding, and a sentence that says so."""
+    """Returns the outcome, the fastest arm that drafted if one did, and a sentence that says so."""
     timed = {row["arm"]: row for row in totals if row["speedup"]}
     speedups = {name: row["speedup"]["median"] for name, row in timed.items()}
     if not any(name in timed for name in drafting):
@@ -69,12 +69,11 @@ def _judge(runs: list[Run], totals: list[Row], drafting: list[str]) -> tuple[str
     if not candidates:
         return NO_GAIN, None, "Fastest: plain decoding. No method drafted anything on these prompts."
     best = max(candidates, key=speedups.__getitem__)
-    leader = best if speedups[best] > 1 else None
     figure = f"the best method, {best}, gave {speedups[best]:.2f}x plain decoding's speed"
 
     margins = {name: margin for name in candidates if (margin := _margin(runs, name)) is not None}
     if best not in margins:
-        return TOO_FEW, leader, f"Too few runs to tell: {figure}, which may be noise. Use --repeats 3 or more."
+        return TOO_FEW, best, f"Too few runs to tell: {figure}, which may be noise. Use --repeats 3 or more."
     # An arm that drafted nothing did plain decoding's work, so its distance from 1x is noise as well.
     idle = [name for name, row in timed.items() if name == CONTROL or row["drafted"] is False]
     floor = max((abs(math.log(speedups[name])) for name in idle), default=0.0)
@@ -87,24 +86,22 @@ def _judge(runs: list[Run], totals: list[Row], drafting: list[str]) -> tuple[str
             sentence += f" Too close to it to tell: {', '.join(close)}."
         return FASTER, best, sentence
     if max(highs.values()) < NEGLIGIBLE:
-        return NO_GAIN, None, f"Fastest: plain decoding. The best method, {best}, gave {speedups[best]:.2f}x."
+        return NO_GAIN, best, f"Fastest: plain decoding. The best method, {best}, gave {speedups[best]:.2f}x."
     remedy = "Close other programs, or raise --repeats."
-    return TOO_NOISY, leader, f"Too noisy to tell: {figure}, which could be anywhere from {interval}. {remedy}"
+    return TOO_NOISY, best, f"Too noisy to tell: {figure}, which could be anywhere from {interval}. {remedy}"
 
 
-def verdicts(
-    runs: list[Run], totals: list[Row], arms: list[Arm], plain: Arm, settings: dict[str, Any]
-) -> list[Verdict]:
-    """Returns a verdict for each temperature and context length. Other engines are timed but never advised."""
-    drafting = {arm.name: arm for arm in arms if arm.drafts}
+def verdicts(runs: list[Run], totals: list[Row], arms: list[Arm]) -> list[Verdict]:
+    """Returns a verdict for each temperature and context length.
+
+    Its `arm` is the one to use, or None if the runs cannot tell. Other engines are timed but never advised.
+    """
+    drafting = [arm.name for arm in arms if arm.drafts]
     found = []
     for temp, context in dict.fromkeys((row["temp"], row["context"]) for row in totals):
         section_runs = [run for run in runs if (run["temp"], run["context"]) == (temp, context)]
         section_totals = [row for row in totals if (row["temp"], row["context"]) == (temp, context)]
-        outcome, name, text = _judge(section_runs, section_totals, list(drafting))
-        chosen = plain if name is None else drafting[name]
-        advice = command(settings | chosen.settings | {"temp": temp})
-        found.append(
-            {"temp": temp, "context": context, "outcome": outcome, "arm": chosen.name, "text": text, "command": advice}
-        )
+        outcome, best, text = _judge(section_runs, section_totals, drafting)
+        advised = {FASTER: best, NO_GAIN: PLAIN}.get(outcome)
+        found.append({"temp": temp, "context": context, "outcome": outcome, "best": best, "arm": advised, "text": text})
     return found
