@@ -12,7 +12,7 @@ LAYERS = [
     ["_serve", "_tools"],
     ["_resolve"],
     ["_engine"],
-    ["_chat"],
+    ["_chat", "_embedding"],
     ["_control", "_drafters", "_vision"],
     ["_decode"],
     ["_checkpoint"],

@@ -78,6 +78,12 @@ def similar_short_names(name: str) -> list[str]:
     return longer or difflib.get_close_matches(name.lower(), names)
 
 
+def embedding_model(name: str) -> str:
+    """Returns the repository of an embedding model's short name, and any other name as it is."""
+    known = {_squeezed(_stem(repo)): repo for repo in _document()["embedding_models"]}
+    return name if os.path.exists(name) else known.get(_squeezed(name.lower()), name)
+
+
 def conversion(entry: Entry, bits: int) -> str | None:
     """Returns the repository of a published MLX conversion."""
     return entry.get("conversions", {}).get(str(bits))

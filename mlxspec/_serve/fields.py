@@ -150,7 +150,7 @@ def apply_fields(request: ChatRequest, fields: Json) -> None:
         if field in REFUSED:
             refuse_if_set(field, value)
         elif field not in OPTIONS and field not in HINTS:
-            request.notices.append(f"The field {field[:80]!r} is not known here, and is ignored.")
+            request.notices.append(unknown_field(field))
     for field, name in OPTIONS.items():
         if field in given:
             set_option(request, field, name, given[field])
@@ -158,6 +158,10 @@ def apply_fields(request: ChatRequest, fields: Json) -> None:
         request.options["top_k"] = 1
     if given.get("repeat_last_n") == 0:  # For llama.cpp and Ollama that is no token, and for mlx-lm all of them.
         request.options["repetition_penalty"] = 1.0
+
+
+def unknown_field(field: str) -> str:
+    return f"The field {field[:80]!r} is not known here, and is ignored."
 
 
 def refuse_if_set(field: str, value: Any) -> None:

@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
@@ -92,20 +93,9 @@ class Body(BaseModel):
     def parse(cls, data: bytes) -> tuple[Self, ChatRequest]:
         """The checked body, and the request that it makes."""
         reader = JsonReader()
-        fields = _json_object(data, reader)
-        try:
+        with body_fields(data, reader, cls.PROMPT_FIELD) as fields:
             body = cls.model_validate(fields)
             return body, body.ask(History(cls.PROMPT_FIELD, reader))
-        except ValidationError as error:
-            # Of a union's branches, the one that got furthest is the one that the client meant.
-            problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
-            where = _field_path(fields, problem["loc"], problem["type"] == "missing") or cls.PROMPT_FIELD
-            reason = "Input should be a JSON object" if problem["type"] == "model_type" else problem["msg"]
-            raise Refusal(400, f"{where}: {reason}.", where) from error
-        except OptionError as error:
-            raise Refusal(400, str(error), error.option) from error
-        except RecursionError as error:
-            raise Refusal(400, "The body is nested too deeply. Flatten it.", "body") from error
 
     def ask(self, history: History) -> ChatRequest:
         """`history` is empty, for the body's conversation."""
@@ -143,6 +133,24 @@ class Body(BaseModel):
         for switch in (reasoning.enabled, self.think, self.thinking, self.enable_thinking):
             if isinstance(switch, bool):
                 request.options["thinking"] = switch
+
+
+@contextmanager
+def body_fields(data: bytes, reader: JsonReader, main_field: str) -> Iterator[Json]:
+    """Gives a body's fields, and turns what goes wrong in checking them into a refusal that names one."""
+    fields = _json_object(data, reader)
+    try:
+        yield fields
+    except ValidationError as error:
+        # Of a union's branches, the one that got furthest is the one that the client meant.
+        problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
+        where = _field_path(fields, problem["loc"], problem["type"] == "missing") or main_field
+        reason = "Input should be a JSON object" if problem["type"] == "model_type" else problem["msg"]
+        raise Refusal(400, f"{where}: {reason}.", where) from error
+    except OptionError as error:
+        raise Refusal(400, str(error), error.option) from error
+    except RecursionError as error:
+        raise Refusal(400, "The body is nested too deeply. Flatten it.", "body") from error
 
 
 def _json_object(data: bytes, reader: JsonReader) -> Json:

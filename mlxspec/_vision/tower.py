@@ -12,11 +12,16 @@ from .stored import StoredTower
 
 
 def build(stored: StoredTower) -> nn.Module:
-    """The tower with lazy weights. It takes only the tensors that it has a place for, and needs all of those."""
+    """The tower with lazy weights."""
     family = stored.family
     network = view(family.build())
     renamed = {family.tensor_prefix.sub("", name, count=1): x for name, x in stored.tensors().items()}
-    tensors = family.sanitized(network, renamed)
+    load_tensors(network, family.sanitized(network, renamed))
+    return network
+
+
+def load_tensors(network: nn.Module, tensors: dict[str, mx.array]) -> None:
+    """A network takes only the tensors that it has a place for, and needs all of those. They may be quantized."""
 
     def quantization(path: str, layer: nn.Module) -> bool | dict:
         return f"{path}.scales" in tensors and infer_quant_config(path, layer, tensors)
@@ -24,7 +29,6 @@ def build(stored: StoredTower) -> nn.Module:
     nn.quantize(network, class_predicate=quantization)
     wanted = dict(tree_flatten(network.parameters()))
     network.load_weights([(name, x) for name, x in tensors.items() if name in wanted])
-    return network
 
 
 class Tower:
