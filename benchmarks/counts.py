@@ -48,7 +48,7 @@ from mlxspec._drafters.loading import head_method
 from mlxspec._drafters.mtp.drafter import MTP
 from mlxspec._drafters.mtp.network import FAMILIES, MTPHead
 from mlxspec._model.capabilities import Capabilities
-from mlxspec._model.model import Model
+from mlxspec._model.model import Block, Model, Output
 from mlxspec._model.probe import Verdict
 from mlxspec._options import Options
 from mlxspec._resolve import catalogue
@@ -106,7 +106,8 @@ class Models:
     def pair(self, name: str) -> tuple[Model, DrafterSpec]:
         """The head is readied as `load` does it, so its draft vocabulary is the default one."""
         if name not in self._pairs:
-            target = Model(view(self.network()), self.config, HollowBackend(), Verdict(Capabilities()))
+            verdict = Verdict(Capabilities())
+            target = Model(view(self.network()), self.config, HollowBackend(), verdict, owns_weights=True)
             head: nn.Module
             if name == "mtp":
                 head = MTPHead(FAMILIES[self.config["model_type"]], self.config)
@@ -136,7 +137,7 @@ class Tally:
     idle_seconds: list[float] = field(default_factory=list)
 
 
-def _count(device: Device, backend: HollowBackend, buffers: list[mx.array]) -> dict[str, float]:
+def _count(device: Device, backend: HollowBackend, buffers: list[mx.array], matmuls: int) -> dict[str, float]:
     matrices = backend.matrices + backend.gathered
     graph = Graph(device.outputs, [matrix for matrix, _ in matrices] + buffers)
     waits = device.waits()
@@ -144,6 +145,7 @@ def _count(device: Device, backend: HollowBackend, buffers: list[mx.array]) -> d
     all_seen = graph.count(THEIR_PRIMITIVES) <= len(device.sorted_lengths)
     return {
         "Primitives": len(graph.kinds),
+        "Matmuls in the target's pass": matmuls,
         "Weights read, GB": sum(nbytes * graph.times_read(matrix) for matrix, nbytes in matrices) / 1e9,
         "Longest sort or scan": max(device.sorted_lengths, default=0) if all_seen else DFLASH2["vocab_size"],
         "Host waits": device.reads,
@@ -169,7 +171,7 @@ def _stock_steps(built: Models, device: Device, counted: int, timed: int) -> Tal
         mx.eval(sampler(logprobs), logprobs)
         tally.host_seconds.append(device.host_seconds)
         if step < counted:
-            tally.counts.append(_count(device, backend, buffers))
+            tally.counts.append(_count(device, backend, buffers, device.matmuls))
     return tally
 
 
@@ -197,6 +199,7 @@ class Run:
         self.tally = Tally()
         self.rounds = 0  # These are the rounds of the kind that is measured.
         self.buffers: list[mx.array] = []
+        self.matmuls = 0  # The last verify pass had this many.
 
         self.target, head = built.pair(case.head)
         self.measured = "ngram" if case.copies_prompt else head.name
@@ -218,6 +221,12 @@ class Run:
         self.request = Request(Prompt(prompt), Options(**SAMPLING), reply)
         self.request.begin_prefill(self.sequence)
         self.request.begin_decoding()
+
+    def verify(self, blocks: list[Block]) -> list[Output]:
+        before = self.device.matmuls
+        outputs = Model.verify(self.target, blocks)
+        self.matmuls = self.device.matmuls - before
+        return outputs
 
     def read_confidences(self, confidences: mx.array) -> list[float]:
         self.device.wait(confidences)
@@ -250,11 +259,12 @@ class Run:
             self.tally.idle_seconds.append(self.device.idle_seconds)
             self.tally.draft_tokens.append(verified.num_draft_tokens)
         elif self.rounds > WARM_UP_ROUNDS:
-            self.tally.counts.append(_count(self.device, self.target.backend, self.buffers))
+            self.tally.counts.append(_count(self.device, self.target.backend, self.buffers, self.matmuls))
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         with (
+            mock.patch.object(self.target, "verify", self.verify),
             mock.patch.object(Round, "read", lambda verified: self.read_round(verified)),
             mock.patch.object(continuation, "read_draft_tokens", self.read_draft_tokens),
             mock.patch.object(unroll, "read_confidences", self.read_confidences),

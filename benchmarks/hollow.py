@@ -20,6 +20,7 @@ from mlx_lm.models import gated_delta
 
 from mlxspec._backends.metal import MetalBackend
 from mlxspec._drafters.lookup import Lookup
+from mlxspec._model import fingerprint
 from mlxspec._model.model import Model
 
 # This is an M2 Max's peak, in bytes a second. A real pass is slower, and so hides more of the host's time.
@@ -114,7 +115,7 @@ class HollowBackend(MetalBackend):
 
     def __init__(self) -> None:
         super().__init__()
-        self.matrices: list[tuple[mx.array, int]] = []
+        self._layers: dict[int, nn.Module] = {}  # They are by id, since one that is stacked is loaded again.
         self.gathered: list[tuple[mx.array, int]] = []  # The rows of rare tokens that a trimmed drafter scores now.
 
     def load(self, network: nn.Module) -> None:
@@ -122,7 +123,11 @@ class HollowBackend(MetalBackend):
         make_hollow([array for _, array in tree_flatten(network.parameters())])
         for layer in network.modules():
             if "weight" in layer and layer.weight.ndim == 2:
-                self.matrices.append((layer.weight, sum(array.nbytes for array in layer.values())))
+                self._layers[id(layer)] = layer
+
+    @property
+    def matrices(self) -> list[tuple[mx.array, int]]:
+        return [(layer.weight, sum(array.nbytes for array in layer.values())) for layer in self._layers.values()]
 
     def linear(self, weight: mx.array) -> Callable[[mx.array], mx.array]:
         self.gathered = [(weight, weight.nbytes)]
@@ -145,6 +150,7 @@ class Device:
         self.sorted_lengths: list[int] = []
         self.idle_seconds = 0.0
         self.reads = 0
+        self.matmuls = 0  # These are the quantized ones that have been built.
         self._ends: list[float] = []  # The time at which each submission is finished.
         self._waits: list[tuple[int, int]] = []  # How many had been submitted and finished at each wait.
         self._unsubmitted_bytes = 0
@@ -195,6 +201,7 @@ class Device:
 
     def _noting_bytes(self, multiply: Callable[..., mx.array]) -> Callable[..., mx.array]:
         def noted(x: mx.array, weight: mx.array, *rest: Any, **options: Any) -> mx.array:
+            self.matmuls += 1
             self._unsubmitted_bytes += weight.nbytes
             return multiply(x, weight, *rest, **options)
 
@@ -218,6 +225,7 @@ class Device:
             (mx.fast, "rms_norm", lambda x, weight, eps: mx.depends(x, [] if weight is None else [weight])),
             (mx.fast, "rope", lambda x, *_, **__: mx.depends(x, [])),
             (mx.fast, "scaled_dot_product_attention", lambda q, k, v, **_: mx.depends(q, [k, v])),
+            (fingerprint, "all_weights", lambda network: ""),
             (gated_delta, "gated_delta_ops", _recurrence),
             (gated_delta, "gated_delta_kernel", _recurrence),
         ]

@@ -77,6 +77,7 @@ class Backend:
     batch_invariant = False  # A row's result does not depend, to the last bit, on the other rows of its pass.
     computes_in_float32 = False  # Activations are float32, whatever the type of the weights.
     submits_early = False  # It gains from being given a verify pass's first layers while the rest are being built.
+    stacks_projections = False  # It gains from one matmul for the projections that share an input.
     max_prefill_step = sys.maxsize
     fused_head_widths: Collection[int] = ()  # Attention on heads this wide never stores a chunk's scores.
     # If it has this, one call commits a tree's path in every unquantized KV cache. See `kv.commit_all`.

@@ -24,6 +24,7 @@ MAX_MASKED_PIECES = 3
 class MetalBackend(Backend):
     name = "metal"
     submits_early = True
+    stacks_projections = True
     fused_head_widths = (64, 80, 128)
 
     def prefill_tile(self, shape: PrefillShape) -> int:

@@ -171,11 +171,10 @@ def head_method(
     size = weight_bytes(head)
     if kind.shares_output(head):
         bytes_read += model.output_bytes
-        trimmed = None
         if draft_vocab:
             trimmed = vocabulary.trim(model, draft_vocab, special)
-        elif not method.one_pass:  # One pass reads the matrix once, so trimming saves less than its misses cost.
-            trimmed = vocabulary.trim_if_it_pays(model, model, special)
+        else:
+            trimmed = vocabulary.trim_if_it_pays(model, model, special, method.one_pass)
         if trimmed:
             method = kind.method(head, model, trimmed)
             bytes_read -= trimmed.bytes_saved

@@ -20,6 +20,9 @@ from .._model.model import FINAL, Model
 BITS = 4
 MAX_RARE = 1024  # A sequence's most recent rare tokens are scored, up to this many.
 RECENT = 128
+# A drafter that reads the matrix once a round saves less by trimming, and one miss costs more of its long draft. It
+# goes back to the whole matrix at this share of a rule's `max_missed`.
+ONE_PASS_MISSES = 0.5
 
 
 @dataclass(frozen=True)
@@ -126,8 +129,8 @@ def default_rule(vocab_size: int, width: int, output_bytes: float, target_bytes:
     return rule if saving >= rule.least_saving * target_bytes else None
 
 
-def trim_if_it_pays(model: Model, target: Model, special: list[int]) -> Trimmed | None:
-    """This is the default for a drafter that reads `model`'s output matrix once for every draft token."""
+def trim_if_it_pays(model: Model, target: Model, special: list[int], one_pass: bool = False) -> Trimmed | None:
+    """This is the default for a drafter that reads `model`'s output matrix."""
     if _rule_for(model.vocab_size) is None:
         return None
     try:
@@ -140,7 +143,7 @@ def trim_if_it_pays(model: Model, target: Model, special: list[int]) -> Trimmed 
         return None
     if model is not target and not _logits_come_straight_from_the_matrix(model):
         return None
-    return trim(model, rule.size, special, rule.max_missed)
+    return trim(model, rule.size, special, rule.max_missed * (ONE_PASS_MISSES if one_pass else 1))
 
 
 def _logits_come_straight_from_the_matrix(model: Model) -> bool:

@@ -103,7 +103,8 @@ def _methods(drafters: Iterator[OpenedDrafter], target: Model, config: LoadConfi
 
 def _made_ready(source: LanguageModel, config: LoadConfig) -> Model:
     try:
-        return Model(source.network, source.config, backends.choose(config.backend))
+        backend = backends.choose(config.backend)
+        return Model(source.network, source.config, backend, owns_weights=source.folder is not None)
     except MlxspecError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:

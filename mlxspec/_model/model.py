@@ -11,7 +11,7 @@ import mlx.nn as nn
 from .._backends.base import Backend, PrefillShape, read_weights
 from .._errors import OptionError, brief, log
 from .._views import UnboundNameError
-from . import batch, fingerprint, fusing, latent, parts, positions, verdicts
+from . import batch, fingerprint, fusing, latent, parts, positions, stacking, verdicts
 from .cache import Cache, CacheSize, KVQuantization
 from .config import Config, attention_heads, context_length
 from .kv import PlainCache
@@ -25,8 +25,18 @@ SLOW_PROBE_BYTES = 10**8  # The probe of a larger model may take long enough to 
 
 
 class Model(WiredNetwork):
-    def __init__(self, network: nn.Module, config: Config, backend: Backend, verdict: Verdict | None = None) -> None:
-        """`network` must be a view, since the back end may repack its weights. A given `verdict` spares the probe."""
+    def __init__(
+        self,
+        network: nn.Module,
+        config: Config,
+        backend: Backend,
+        verdict: Verdict | None = None,
+        owns_weights: bool = False,
+    ) -> None:
+        """`network` must be a view, since the back end may repack its weights. A given `verdict` spares the probe.
+
+        With `owns_weights`, nothing else holds its arrays, so they can be moved without leaving a copy.
+        """
         self.config = config
         args = getattr(network, "args", None)  # It has mlx-lm's defaults for what the config leaves out.
         self._settings = vars(args) | config if args else config
@@ -42,6 +52,7 @@ class Model(WiredNetwork):
         # It computes with fewer bits than float32 has. After `load`, the weights may no longer show that.
         self.rounded = parts.is_16_bit(network) or (backend.computes_in_float32 and parts.is_quantized(network))
         backend.load(network)
+        self._stacks = stacking.stack(network, backend) if owns_weights and backend.stacks_projections else []
         self._weights_digest = fingerprint.all_weights(network)
 
         verdict = verdict or self._probed(network, backend, float16_kv)
@@ -50,7 +61,7 @@ class Model(WiredNetwork):
                 f"Turned off {path}, which would not match this mlx-lm's code for the model. The text is the same, "
                 "but it comes more slowly. Install the mlx-lm version that mlxspec asks for."
             )
-        super().__init__(network, backend, float16_kv, verdict.turned_off)
+        super().__init__(network, backend, float16_kv, verdict.turned_off, self._stacks)
         self.capabilities = verdict.capabilities
         self.turned_off = verdict.turned_off
         self._must_unpack: dict[tuple[int, int], bool] = {}
@@ -62,13 +73,14 @@ class Model(WiredNetwork):
         self._prefill_shape = prefill_shape(self._settings, cache, self.dtype.size, self._has_experts)
 
     def _probed(self, network: nn.Module, backend: Backend, float16_kv: bool) -> Verdict:
-        path = verdicts.path_for(network, self._structure, self._weights_digest, self.config, backend.name)
+        facts = self._structure, self._weights_digest, self.config, backend.name, len(self._stacks)
+        path = verdicts.path_for(network, *facts)
         # The shards of a model must run the same passes, and their machines may not have stored the same verdicts.
         if not self.sharded and (stored := verdicts.read(path)):
             return stored
         if self.weight_bytes > SLOW_PROBE_BYTES and not self.sharded:
             log.info("Checking this model's fast paths against mlx-lm. This happens once.")
-        probe = Probe(network, partial(WiredNetwork, network, backend, float16_kv), self.rounded)
+        probe = Probe(network, partial(WiredNetwork, network, backend, float16_kv, stacks=self._stacks), self.rounded)
         verdict = probe.run()
         if probe.may_be_stored and not self.sharded:
             verdicts.write(path, verdict)
@@ -76,6 +88,8 @@ class Model(WiredNetwork):
 
     def follow_weights(self, loaded: nn.Module) -> None:
         """Take the arrays of the network that this was made from, after they were given another 16-bit type."""
+        for stack in self._stacks:
+            stack.follow_weights()
         for network in (self.network, self._tree_network, self._shared_network):
             network.update(loaded.parameters())
         self._weights_digest = fingerprint.all_weights(self.network)

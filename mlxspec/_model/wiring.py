@@ -5,7 +5,7 @@ wrappers that the other two need. All are wired at load, but for images, which t
 """
 
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -16,7 +16,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from .._backends.base import Backend
 from .._views import view, watch, wrap
-from . import batch, context, fusing, images, latent, parts, positions, recurrent, taps
+from . import batch, context, fusing, images, latent, parts, positions, recurrent, stacking, taps
 from .cache import Cache, KVQuantization
 from .images import ImageRules, PassImages
 from .tree import Tree
@@ -31,6 +31,7 @@ class FastPath(StrEnum):
     LATENT = "the absorbed form of latent attention"
     REPLAY = "the replay of recurrent state"
     OPERATIONS = "the back end's attention and activations"
+    STACKED = "the stacked projections"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,14 @@ def _submit(_: Any, result: Any) -> None:
 
 
 class WiredNetwork:
-    def __init__(self, loaded: nn.Module, backend: Backend, float16_kv: bool, off: Collection[FastPath] = ()) -> None:
+    def __init__(
+        self,
+        loaded: nn.Module,
+        backend: Backend,
+        float16_kv: bool,
+        off: Collection[FastPath] = (),
+        stacks: Sequence[stacking.Stack] = (),
+    ) -> None:
         """`loaded` has been through `backend.load`, and is not changed. `off` are the fast paths to leave out."""
         self.backend = backend
         self.fast_paths: set[FastPath] = set()  # These are in use.
@@ -75,6 +83,8 @@ class WiredNetwork:
 
         common = view(loaded)
         self._rebind(common)
+        if stacks and self._takes(FastPath.STACKED):
+            stacking.install(common, stacks)
         positions.step_dynamic_ropes(common)
         if self.is_recurrent and self._takes(FastPath.REPLAY):
             recurrent.record(common, backend.batch_invariant)
@@ -149,7 +159,7 @@ class WiredNetwork:
     ) -> Output:
         """The network's own call, on [batch, rows] tokens. The logits keep their batch axis."""
         network = self._tree_network if tree else self.network
-        with context.forward_context(tree, verifying, shown), taps.collected() as hidden:
+        with context.forward_context(tree, verifying, shown), stacking.sharing(), taps.collected() as hidden:
             return Output(network(tokens, cache=caches), hidden)
 
     def shared_pass(self, blocks: list[Block]) -> list[Output]:
@@ -161,7 +171,7 @@ class WiredNetwork:
         rows = batch.Packing([block.tokens.size for block in blocks], trees, verifying=True, images=shown)
         caches = [rows.each(layers) for layers in zip(*(block.cache.layers for block in blocks), strict=True)]
         tokens = mx.concatenate([block.tokens for block in blocks])
-        with rows.context(), recurrent.recording(), taps.collected() as hidden:
+        with rows.context(), recurrent.recording(), stacking.sharing(), taps.collected() as hidden:
             logits = self._shared_network(tokens[None], cache=caches)[0]
 
         outputs = []

@@ -182,6 +182,8 @@ def test_the_count_finds_mlx_lms_weights_and_its_sort(counts, table):
     plain = table[counts.PLAIN]
     assert plain["Weights read, GB"] == pytest.approx(25.62 * 4.5 / 8, rel=0.01)  # It reads 25.62 billion weights.
     assert plain["Longest sort or scan"] == 248_320
+    # 48 recurrent layers have 8 matrices each, and 16 attention layers have 7. The last is the output matrix.
+    assert plain["Matmuls in the target's pass"] == 48 * 8 + 16 * 7 + 1
 
 
 @pytest.mark.parametrize(
@@ -191,8 +193,8 @@ def test_the_count_finds_mlx_lms_weights_and_its_sort(counts, table):
         ("MTP, depth 3, watched", 1.08, 1.10, 4),
         ("MTP, controller up to 3", 1.02, 1.10, 4),
         ("MTP, controller", 1.02, 1.22, 8),
-        ("DFlash 2, depth 7", 1.11, 1.15, 1),
-        ("DFlash 2, controller", 1.11, 1.15, 2),
+        ("DFlash 2, depth 7", 1.08, 1.09, 1),
+        ("DFlash 2, controller", 1.08, 1.09, 2),
         ("Lookup, controller", 1.0, 1.001, 1),
     ],
 )
@@ -201,6 +203,7 @@ def test_a_27b_round_reads_little_more_than_a_step_with_no_long_sort_and_no_cach
     assert least <= counted["Bytes against the plain step"] <= most
     assert 0 < counted["Longest sort or scan"] <= 4096
     assert counted["Cache copies"] == 0
+    assert counted["Matmuls in the target's pass"] == 64 * 4 + 1  # A mixer and an MLP have one in and one out.
     assert 1 <= counted["Host waits"] <= waits
 
 
