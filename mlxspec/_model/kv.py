@@ -195,6 +195,18 @@ class PlainCache(_FullAttention):
         self.rewind(0 if self.keys is None else min(snapshot.length, self.keys.shape[2]))
 
 
+class RecentCache(PlainCache):
+    """It shows a pass what `WindowCache` would, but keeps every row, so that it can be cut to any length."""
+
+    def __init__(self, window: int) -> None:
+        super().__init__()
+        self.window = window
+
+    def keys_and_values(self) -> tuple[mx.array, mx.array]:
+        rows = slice(max(0, self.pass_start - self.window + 1), self.offset)
+        return self.keys[..., rows, :], self.values[..., rows, :]
+
+
 class QuantizedCache(_FullAttention):
     """Its keys and its values are each a list of packed words, scales and biases, as in mlx-lm."""
 

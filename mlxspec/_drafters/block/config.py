@@ -8,15 +8,13 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
 
 from ..._errors import MlxspecError, WrongTargetError, brief
 from ..._model.config import Config
+from ..heads import window as head_window
 from ..heads.head import OTHER_MODEL
 from ..heads.layers import TargetShape, flat_config
 
 SLIDING = "sliding_attention"
 FULL = "full_attention"
 MAX_BLOCK = 64
-# DSpark's full-attention heads are trained on short texts. mlx-dspark measured 2.60 tokens a round at 2k,
-# 1.98 at 32k, and 2.60 again at 32k when the head saw only this many positions.
-DSPARK_WINDOW = 4096
 
 
 class BlockConfig(BaseModel):
@@ -59,6 +57,7 @@ class BlockConfig(BaseModel):
     sliding_window: NonNegativeInt | None = None
     swa_window_size: NonNegativeInt | None = None
     use_swa: bool = False
+    attention_window: int | None = None  # This is for the layers that do not slide. `read` fills it in.
     is_causal: bool | None = None
     causal: bool | None = None
     dflash_query_causal: bool | None = None
@@ -133,7 +132,7 @@ class BlockConfig(BaseModel):
         """A query sees the keys that are less than this many positions back."""
         if self.slides(index):
             return self.swa_window_size or self.sliding_window
-        return DSPARK_WINDOW if self.kind == "dspark" else None
+        return self.attention_window
 
     def block_is_causal(self, index: int) -> bool:
         for stated in (self.is_causal, self.causal, self.dflash_query_causal, self.draft_block_causal):
@@ -189,7 +188,14 @@ def read(kind: str, config: Config, names: Collection[str], where: str) -> Block
         problem = "is missing" if first["type"] == "missing" else f"is {first['input']!r} ({first['msg'].lower()})"
         raise bad_key(where, str(first["loc"][0]), problem) from error
     _require_consistent(found, where)
-    return found
+    return found.model_copy(update={head_window.KEY: head_window.choose(keys, _published_window(found))})
+
+
+def _published_window(config: BlockConfig) -> int | None:
+    """A DFlash head with some sliding layers is a later one, whose other layers were trained to see far."""
+    if config.kind == "dspark":
+        return head_window.DSPARK_WINDOW
+    return None if any(map(config.slides, range(config.num_hidden_layers))) else head_window.DFLASH_WINDOW
 
 
 def bad_key(where: str, key: str, problem: str) -> MlxspecError:

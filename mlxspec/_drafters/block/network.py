@@ -12,7 +12,7 @@ import mlx.nn as nn
 
 from ..._model.batch import Each
 from ..._model.config import Config
-from ..._model.kv import PlainCache, WindowCache
+from ..._model.kv import PlainCache, RecentCache, WindowCache
 from ..heads.head import HeadCheckpoint, Tensors, fill
 from ..heads.layers import TargetShape, draft_vocabulary
 from . import config as block_config
@@ -29,6 +29,7 @@ class BlockHead(nn.Module):
         """The head has an embedding or an output matrix of its own if `names` has one."""
         super().__init__()
         self.config = config
+        self.attention_window = config.attention_window  # As a setting of the module, it is in a stored prompt's key.
         width = config.hidden_size
         layer = GemmaLayer if config.gemma_layers else QwenLayer
         self.fc = nn.Linear(len(config.taps) * width, width, bias=False)
@@ -58,8 +59,14 @@ class BlockHead(nn.Module):
         return self.norm.weight.dtype
 
     def make_caches(self) -> list[ContextCache]:
-        windows = map(self.config.window, range(len(self.layers)))
-        return [WindowCache(window) if window else PlainCache() for window in windows]
+        return [self._make_cache(index) for index in range(len(self.layers))]
+
+    def _make_cache(self, index: int) -> ContextCache:
+        window = self.config.window(index)
+        if window is None:
+            return PlainCache()
+        # A cache that drops rows saves memory, but a prompt can then be resumed only at a checkpoint.
+        return WindowCache(window) if self.config.slides(index) or self.config.kind == "dspark" else RecentCache(window)
 
     def extend_context(self, hidden: list[mx.array], caches: list[ContextCache]) -> None:
         """Append keys and values made from the target's hidden states, one [1, rows, width] array for each tap."""

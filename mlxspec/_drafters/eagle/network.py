@@ -7,7 +7,16 @@ import mlx.nn as nn
 
 from ..._model.config import Config
 from ..heads.head import HeadCheckpoint, fill
-from ..heads.layers import Attention, Layer, TargetShape, checked_taps, flat_config, layer_args, reduced_vocabulary
+from ..heads.layers import (
+    Attention,
+    Layer,
+    TargetShape,
+    checked_taps,
+    flat_config,
+    layer_args,
+    layer_windows,
+    reduced_vocabulary,
+)
 
 
 def _masks(layers: list[Layer], rows: int, caches: list[Any]) -> list[Any]:
@@ -25,8 +34,8 @@ class EagleHead(nn.Module):
             self.embed_tokens = nn.Embedding(args.vocab_size, target.width)
         self.fc = nn.Linear(2 * target.width, target.width, bias=config.get("bias", "fc.bias" in names))
         biased = "layers.0.self_attn.q_proj.bias" in names
-        indices = range(args.num_hidden_layers)
-        self.layers = [Layer(args, Attention(args, target.width, False, biased), index) for index in indices]
+        windows = layer_windows(config, args)
+        self.layers = [Layer(args, Attention(args, target.width, False, biased), window) for window in windows]
         self.layers[0].input_layernorm = nn.Identity()
 
     def fuse(self, taps: list[mx.array]) -> mx.array:
@@ -58,7 +67,8 @@ class Eagle3Head(nn.Module):
         self.fc = nn.Linear(tap_count * target.width, width, bias=False)
         widths = [2 * width] + [width] * (args.num_hidden_layers - 1)
         qk_norm = args.model_type == "qwen3"
-        self.layers = [Layer(args, Attention(args, inputs, qk_norm), index) for index, inputs in enumerate(widths)]
+        shapes = zip(widths, layer_windows(config, args), strict=True)
+        self.layers = [Layer(args, Attention(args, inputs, qk_norm), window) for inputs, window in shapes]
         self.layers[0].hidden_norm = nn.RMSNorm(width, eps)
         self.norm = nn.RMSNorm(width, eps)
         self.lm_head = nn.Linear(width, config.get("draft_vocab_size") or args.vocab_size, bias=False)

@@ -13,6 +13,7 @@ from mlx_lm.models.rope_utils import initialize_rope
 
 from ..._errors import WrongTargetError
 from ..._model.config import Config
+from . import window
 from .head import OTHER_MODEL, HeadCheckpoint, Tensors, misfit, wrong_target
 
 
@@ -35,8 +36,10 @@ def layer_args(config: Config) -> llama.ModelArgs:
     return llama.ModelArgs.from_dict(defaults | config | {"rope_theta": theta, "rope_scaling": rope})
 
 
-def window(args: llama.ModelArgs, index: int) -> int | None:
-    return args.sliding_window if args.layer_types and args.layer_types[index] == "sliding_attention" else None
+def layer_windows(config: Config, args: llama.ModelArgs) -> list[int | None]:
+    slides = [kind == "sliding_attention" for kind in args.layer_types or [None] * args.num_hidden_layers]
+    others = window.choose(config, None if any(slides) else window.stated_length(config))
+    return [args.sliding_window if slides[index] else others for index in range(args.num_hidden_layers)]
 
 
 def checked_taps(taps: list[int], target: TargetShape, where: str) -> list[int]:
@@ -83,9 +86,9 @@ class Attention(nn.Module):
 class Layer(nn.Module):
     has_llama_form = True  # A back end may then run it as one of Llama's blocks.
 
-    def __init__(self, args: llama.ModelArgs, attention: Attention, index: int) -> None:
+    def __init__(self, args: llama.ModelArgs, attention: Attention, window_size: int | None) -> None:
         super().__init__()
-        self.window = window(args, index)
+        self.window = window_size
         self.input_layernorm: nn.Module = nn.RMSNorm(args.hidden_size, args.rms_norm_eps)
         self.self_attn = attention
         self.post_attention_layernorm = nn.RMSNorm(args.hidden_size, args.rms_norm_eps)

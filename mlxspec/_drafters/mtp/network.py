@@ -96,7 +96,7 @@ TRAINED = MTPFamily(lambda config: llama.TransformerBlock(llama.ModelArgs.from_d
 class MTPHead(nn.Module):
     """Row i joins the target's state at position i with token i + 1, and predicts token i + 2."""
 
-    def __init__(self, family: MTPFamily, config: Config) -> None:
+    def __init__(self, family: MTPFamily, config: Config, window: int | None = None) -> None:
         super().__init__()
         text = text_config(config)
         width = text["hidden_size"]
@@ -106,6 +106,7 @@ class MTPHead(nn.Module):
         self.pre_fc_norm_hidden = nn.RMSNorm(width, eps)
         self.fc = nn.Linear(2 * width, width, bias=False)
         self.layers = [family.layer(config)]
+        self.layers[0].window = window  # A back end that fuses the layer reads it here.
         self.norm = nn.RMSNorm(width, eps)
 
     def __call__(self, embedded: mx.array, hidden: mx.array, cache: Any, wiring: Wiring) -> tuple[mx.array, mx.array]:
@@ -115,6 +116,7 @@ class MTPHead(nn.Module):
             embedded = mx.where(mx.arange(embedded.shape[1])[:, None] > 0, embedded, 0)
         pair = [self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(hidden)]
         x = self.fc(mx.concatenate(pair[::-1] if wiring.hidden_first else pair, axis=-1))
-        x = self.layers[0](x, create_attention_mask(x, cache, return_array=self.family.array_mask), cache)
+        layer = self.layers[0]
+        x = layer(x, create_attention_mask(x, cache, layer.window, self.family.array_mask), cache)
         normed = self.norm(x)
         return normed, normed if wiring.feeds_normed else x

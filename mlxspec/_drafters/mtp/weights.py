@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from ..._errors import MlxspecError
 from ..._model.config import Config, text_config
+from ..heads import window
 from ..heads.head import HeadCheckpoint, Tensors, fill, misfit
 from . import norms as mtp_norms
 from .files import COPIES, head_prefix
@@ -51,7 +52,7 @@ def build(stored: HeadCheckpoint, config: Config) -> MTPHead:
 
 def build_trained(stored: HeadCheckpoint, width: int) -> MTPHead:
     """Builds a head that `mlxspec train` made, for a target of this hidden size."""
-    head = MTPHead(TRAINED, stored.config | {"hidden_size": width})
+    head = MTPHead(TRAINED, stored.config | {"hidden_size": width}, window.choose(stored.config))
     fill(head, stored.tensors, stored.where)
     return head
 

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from ..._drafters import vocabulary
-from ..._drafters.block.config import DSPARK_WINDOW
 from ..._drafters.heads import quantize
+from ..._drafters.heads.window import DSPARK_WINDOW
 from ..._quantization import UNQUANTIZED, Quantization
 from ..drafters import KnownDrafter
 from .dispatch import FOUR_BIT_BYTES, Matrix
@@ -101,7 +101,7 @@ def _loaded_head(model: Footprint, drafter: KnownDrafter, stored_bytes: float) -
 
 
 def _trimmed(output: Matrix, target: Weights) -> Matrix:
-    """A head that drafts token by token scores only the frequent tokens, where that pays."""
+    """A head scores only the frequent tokens, where that pays."""
     rule = vocabulary.default_rule(output.outputs, output.inputs, output.nbytes, target.nbytes)
     if rule is None:
         return output
@@ -167,10 +167,9 @@ def cost(model: Footprint, drafter: KnownDrafter, target: Weights, quantization:
         return _draft_model(model, drafter, target)
     if model.output is None:  # No head can draft for a model whose embedding cannot be found.
         return DrafterCost()
-    output = model.matrix(model.output, quantization)
+    output = _trimmed(model.matrix(model.output, quantization), target)
     if drafter.method in BLOCK_KINDS:
         return _block_head(model, drafter, output)
-    output = _trimmed(output, target)
     if drafter.id is None and model.head is not None:
         # A conversion quantizes the head like its target.
         return _autoregressive(model, drafter, model.weights(model.head, quantization or HEAD_QUANTIZATION), output)
