@@ -12,6 +12,7 @@ from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
+from .._backends import tiles
 from .._decode.draft import Budget, DrafterSpec
 from .._decode.request import Request
 from .._decode.round import Plan, Round
@@ -25,9 +26,10 @@ FIRST_CHANCE = 0.75  # The prior for the first token of a drafter that has never
 LEAST_REACH = 0.05  # A chain is not priced beyond a token that is less likely than this to be accepted.
 
 # A tree's siblings rescue some of a chain's rejections. Each shape has a prior for that share, as a multiple of the
-# first token's acceptance. A one-pass drafter's trees cost no more for being deep, and fill one tile of rows or two.
+# first token's acceptance. A one-pass drafter's trees cost no more for being deep, and fill a tile of either size.
 STEPWISE_TREES = {Budget(2, 5): 0.3, Budget(3, 7): 0.3, Budget(4, 11): 0.3, Budget(5, 15): 0.3}
-ONE_PASS_TREES = {Budget(7, 7): 0.05, Budget(7, 15): 0.3}
+SMALL_TILE, LARGE_TILE = map(tiles.max_chain, (tiles.TILE_ROWS, tiles.TENSOR_TILE_ROWS))
+ONE_PASS_TREES = {Budget(SMALL_TILE, SMALL_TILE): 0.05, Budget(SMALL_TILE, LARGE_TILE): 0.3}
 
 WATCHING_SAVES = 0.25  # Stopping a doubtful chain and extending a confident one saves this share of one token's cost.
 LEAST_WATCHING_PRICE = 0.015  # Reading a chain's confidences costs at least this much.

@@ -2,19 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 
+from .._backends import tiles
 from .._model.cache import Cache
 from .._model.state import Snapshot
 from .._model.tree import Tree
 from .candidates import Candidates
 from .sampling import Sampler
-
-MAX_CHAIN = 7  # With the root, this fills one of Metal's tiles of 8 rows. A ninth row leaves its fast kernels.
 
 # Given the drafter's confidence in each token of a chain so far, a stop rule says whether to keep the newest
 # token, and whether to draft another.
@@ -167,7 +166,7 @@ class DrafterSpec:
     start: Callable[[list[int], Cache], Drafter]
     supports_trees: bool = True  # Whether it can rank alternatives.
     is_lookup: bool = False  # Whether it drafts on the host at no cost, and has `look_up`.
-    max_depth: int = MAX_CHAIN  # The deepest chain that the controller may ask for.
+    max_depth: int = field(default_factory=tiles.max_chain_here)  # The deepest chain that the controller may ask for.
     one_pass: bool = False  # Whether one pass of its network makes a whole draft, and not one token.
     taps: tuple[int, ...] = ()  # The target's layers whose inputs it joins, if its config chooses them.
     relative_cost: float = 0.0  # The weights that one of its passes reads, as a share of the target's.

@@ -9,9 +9,10 @@ from typing import Self
 
 import mlx.core as mx
 
+from ..._backends import tiles
 from ..._checkpoint.language_model import LanguageModel
 from ..._decode.candidates import Candidates
-from ..._decode.draft import MAX_CHAIN, Budget, Draft, DrafterSpec
+from ..._decode.draft import Budget, Draft, DrafterSpec
 from ..._decode.lattice import Lattice, draft_from
 from ..._decode.sampling import Sampler
 from ..._model.batch import Packing
@@ -133,7 +134,8 @@ def method(head: BlockHead, target: Model, output: Scorer) -> DrafterSpec:
     depth = config.block_size - config.first_row
     start = partial(BlockDrafter, head, target, output)
     taps = tuple(config.taps)
-    return DrafterSpec(config.kind, min(depth, MAX_CHAIN), start, max_depth=depth, one_pass=True, taps=taps)
+    tree_depth = min(depth, tiles.max_chain_here())
+    return DrafterSpec(config.kind, tree_depth, start, max_depth=depth, one_pass=True, taps=taps)
 
 
 def _build(kind: str, stored: HeadCheckpoint, target: LanguageModel | None) -> BlockHead:

@@ -5,9 +5,10 @@ from typing import Self
 
 import mlx.core as mx
 
+from ..._backends import tiles
 from ..._checkpoint.language_model import LanguageModel
 from ..._decode.candidates import Candidates
-from ..._decode.draft import MAX_CHAIN, Budget, Draft, DrafterSpec
+from ..._decode.draft import Budget, Draft, DrafterSpec
 from ..._decode.lattice import Lattice, draft_from
 from ..._decode.sampling import Sampler
 from ..._model.cache import Cache
@@ -44,7 +45,7 @@ def _build(stored: HeadCheckpoint, target: LanguageModel | None) -> medusa.Medus
 
 def _method(head: medusa.MedusaHead, target: Model, _: Scorer) -> DrafterSpec:
     target.tap(FINAL)
-    max_depth = min(len(head.blocks), MAX_CHAIN)
+    max_depth = min(len(head.blocks), tiles.max_chain_here())
     # It is not priced as one pass, because each of its tokens reads a head of its own.
     return DrafterSpec("medusa", min(3, max_depth), partial(Medusa, head), max_depth=max_depth)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ... import _backends as backends
 from ... import _machine
+from ..._backends import tiles
 from ..._engine.memory import PROCESS_BYTES, SYSTEM_SHARE
 from ..._errors import MlxspecError
 from ..._model.config import Config, text_config
@@ -32,8 +33,9 @@ CHIPS = {
     "M5 Pro": {16: 307, 20: 307},
     "M5 Max": {32: 460, 40: 614},
 }
-# The peak GFLOP/s of one GPU core, by generation. An M5's neural accelerators are not counted.
-CORE_GFLOPS = {1: 330, 2: 358, 3: 353, 4: 404, 5: 415}
+# The peak GFLOP/s of one GPU core, by generation. An M5's tiled matmul runs on its tensor units. Apple states over
+# four times the arithmetic for them, but the one report of a 27B's pass of 16 rows fits three times.
+CORE_GFLOPS = {1: 330, 2: 358, 3: 353, 4: 404, 5: 3 * 415}
 # A Mac that is not listed is taken to be of the newest generation, and anywhere between these sizes.
 UNKNOWN_MAC = {8: 100, 40: 600}
 CPU_BANDWIDTH = {0: 20, 1: 60}
@@ -72,6 +74,10 @@ class Machine:
     @property
     def generation(self) -> int:
         return int(self.chip[1]) if self.chip in CHIPS else max(CORE_GFLOPS)
+
+    @property
+    def tile_rows(self) -> int:
+        return tiles.TILE_ROWS if self.on_cpu else tiles.rows_on(self.generation)
 
     @property
     def room(self) -> float:

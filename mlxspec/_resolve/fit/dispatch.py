@@ -8,11 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..._backends.metal import VECTOR_ROWS
+from ..._backends.metal import MAX_ROWS, VECTOR_ROWS
 from ..._quantization import UNQUANTIZED
 from .chips import Machine, Rates
 
-TILE_ROWS = 8
 MIN_TILED_WEIGHTS = 2**21
 # The tiled kernel streams weights this much slower than the kernel for one row, where its arithmetic is no limit.
 TILED_STREAMING = 1.13
@@ -83,7 +82,7 @@ def matmul_seconds(machine: Machine, rates: Rates, matrix: Matrix, rows: int) ->
         return rows * streaming  # Each row reads its own experts.
     kernel = matmul_kernel(machine, matrix, rows)
     if kernel == "qmv_mma":
-        padded_rows = TILE_ROWS * math.ceil(rows / TILE_ROWS)
+        padded_rows = machine.tile_rows * math.ceil(rows / machine.tile_rows)
         return max(TILED_STREAMING * streaming, 2 * matrix.size * padded_rows / rates.flops)
     curve = ROW_COSTS[kernel]
     unit = matrix.size * FOUR_BIT_BYTES / rates.bytes_per_second
@@ -91,13 +90,13 @@ def matmul_seconds(machine: Machine, rates: Rates, matrix: Matrix, rows: int) ->
 
 
 def attention_seconds(machine: Machine, rates: Rates, kv_bytes: float, group: int, rows: int) -> float:
-    """`group` query heads share each KV head. A block of more than a tile's rows is cut into tiles."""
+    """`group` query heads share each KV head. The back end cuts a long block into pieces that its kernels take."""
     one_row = KV_STREAMING * kv_bytes / rates.bytes_per_second
     queries = rows * group
     vector_cost = max(1, queries / FREE_QUERIES)
     if machine.on_cpu:
         return one_row * vector_cost
-    if rows <= TILE_ROWS and queries <= VECTOR_ROWS:
+    if rows <= MAX_ROWS and queries <= VECTOR_ROWS:
         # The back end pads a block up to the split kernel where that is faster.
         return one_row * min(vector_cost, SPLIT_COST)
-    return one_row * SPLIT_COST * math.ceil(rows / TILE_ROWS)
+    return one_row * SPLIT_COST * math.ceil(rows / MAX_ROWS)

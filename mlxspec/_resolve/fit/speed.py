@@ -3,12 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from ..._backends import tiles
 from . import dispatch
 from .chips import Rates
 from .drafter_costs import DrafterCost
 from .footprint import Footprint, Weights
 
-MAX_DEPTH = dispatch.TILE_ROWS - 1  # The default controller adds no ninth row.
 ROW_OVERHEAD = 0.08  # Each further row adds this share to a layer's small operations.
 EXPERT_OVERHEAD = 1.6  # A layer of experts has this many times the small operations of a dense one.
 DRAFTER_GROUP = 4  # In a typical drafter this many query heads share a KV head.
@@ -67,7 +67,10 @@ class Projection:
         best = self.plain_speed()
         tokens = 1.0
         reached = 1.0
-        for depth in range(1, MAX_DEPTH + 1):
+        deepest = tiles.max_chain(self.model.machine.tile_rows)  # The default controller fills one tile at most.
+        if drafter.block_rows and drafter.block_rows > 1:
+            deepest = min(deepest, drafter.block_rows - 1)
+        for depth in range(1, deepest + 1):
             reached *= first_chance * drafter.acceptance.decay ** (depth - 1)
             tokens += reached
             best = max(best, tokens / self.round_seconds(drafter, depth))
