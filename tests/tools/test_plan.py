@@ -107,6 +107,12 @@ def test_an_m2_verifies_3_to_8_rows_for_about_one_price():
     assert costs[9] > 1.7 * costs[8]
 
 
+def test_an_m5_verifies_up_to_16_rows_for_about_one_price():
+    costs = dict(enumerate((high for _, high in planned(chip="M5 Max", cores=40)["projected_row_costs"]), 1))
+    assert costs[9] < 1.05 * costs[8] and costs[16] < 1.2 * costs[8]
+    assert 1.2 < costs[16] < 54 / 33 * 1.15  # Another engine's 16 rows take 54 ms there, and MLX's one row 33.
+
+
 @pytest.mark.parametrize(
     ("chip", "cores", "bandwidth"), [("M2 Max", 38, 400e9), ("M4", 10, 120e9), ("M5 Max", 40, 614e9)]
 )

@@ -109,7 +109,7 @@ def _trimmed(output: Matrix, target: Weights) -> Matrix:
     return Matrix(output.inputs, rule.size, vocabulary.BITS, nbytes)
 
 
-def _block_head(model: Footprint, drafter: KnownDrafter, output: Matrix) -> DrafterCost:
+def _block_head(model: Footprint, drafter: KnownDrafter, target: Weights, output: Matrix) -> DrafterCost:
     kind = BLOCK_KINDS[drafter.method]
     layers = _setting(drafter, "num_hidden_layers", BLOCK_LAYERS)
     tables = 2 * kind.tables * output.outputs * _setting(drafter, "selector_rank", TABLE_RANK)
@@ -124,7 +124,7 @@ def _block_head(model: Footprint, drafter: KnownDrafter, output: Matrix) -> Draf
     is_weak = drafter.outranked and not model.active_experts
     return DrafterCost(
         memory=DrafterMemory(int(head.nbytes) + tables, token_bytes, kind.window),
-        matrices=Counter([head, output]),
+        matrices=Counter([head, _trimmed(output, target)]),
         layers=layers,
         acceptance=ACCEPTANCE["dflash" if is_weak else drafter.method],
         block_rows=min(_setting(drafter, "block_size", kind.rows), 16),
@@ -167,9 +167,10 @@ def cost(model: Footprint, drafter: KnownDrafter, target: Weights, quantization:
         return _draft_model(model, drafter, target)
     if model.output is None:  # No head can draft for a model whose embedding cannot be found.
         return DrafterCost()
-    output = _trimmed(model.matrix(model.output, quantization), target)
+    output = model.matrix(model.output, quantization)
     if drafter.method in BLOCK_KINDS:
-        return _block_head(model, drafter, output)
+        return _block_head(model, drafter, target, output)
+    output = _trimmed(output, target)
     if drafter.id is None and model.head is not None:
         # A conversion quantizes the head like its target.
         return _autoregressive(model, drafter, model.weights(model.head, quantization or HEAD_QUANTIZATION), output)
