@@ -12,6 +12,10 @@ from support.tiny import seeing
 needs_the_extra = pytest.mark.skipif(not extra.is_installed(), reason="images need the extra `vision`")
 
 
+def slow(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
 def checkpoints(tmp_path_factory):
     """A function that gives a tiny checkpoint that sees, written once. Do not change it."""
     made = {}

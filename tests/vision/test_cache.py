@@ -2,7 +2,7 @@
 
 import pytest
 from support.batching import Batch
-from support.seeing import needs_the_extra, user
+from support.seeing import needs_the_extra, slow, user
 from support.tiny import seeing
 
 import mlxspec
@@ -10,7 +10,7 @@ from mlxspec._engine.conversation import Conversation
 from mlxspec._engine.prompt_cache.folder import CacheFolder
 
 pytestmark = needs_the_extra
-NAMES = ["qwen3_5", "gemma4_dense", "smolvlm"]
+NAMES = ["qwen3_5", "smolvlm", *slow("gemma4_dense")]
 TEXT = "Here is a long report, which need not be read twice. " * 6
 PROJECTION = "model.connector.modality_projection.proj.weight"
 ANSWER = {"role": "assistant", "content": "Squares."}

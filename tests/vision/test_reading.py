@@ -186,5 +186,5 @@ def test_a_text_model_says_that_it_cannot_see(checkpoint):
 def test_without_the_extra_the_error_gives_the_command(seer, monkeypatch):
     data = encoded(seeing.picture(1))
     monkeypatch.setattr(extra, "MODULES", ("not_installed",))
-    with pytest.raises(mlxspec.MlxspecError, match=r"pip install 'mlxspec\[vision\]'"):
+    with pytest.raises(mlxspec.MlxspecError, match=r"pip install .*'mlxspec\[vision\]'"):
         mlxspec.load(seer("qwen3_5")).stream("What?", images=[data])

@@ -8,7 +8,7 @@ import mlx_lm
 import pytest
 from support.hub_stand_in import serving
 from support.oracles import reference
-from support.seeing import needs_the_extra
+from support.seeing import needs_the_extra, slow
 from support.tiny import seeing
 
 import mlxspec
@@ -23,7 +23,7 @@ def assert_sees(model, name):
     assert found.tokens == reference(f"seeing_{name}")["reply"].tolist()
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "gemma4_unified", "smolvlm"])
+@pytest.mark.parametrize("name", ["qwen3_5", "smolvlm", *slow("gemma4", "gemma4_unified")])
 def test_convert_keeps_the_tower_and_so_does_converting_that(cli, seer, tmp_path, name):
     first = cli("convert", "--hf-path", seer(name), "--mlx-path", tmp_path / "once")
     assert first.status == 0 and "its vision tower" in first.err and "Left out" not in first.err

@@ -1,11 +1,11 @@
 """Images through every chat template that takes them."""
 
 import re
+from pathlib import Path
 
 import pytest
 from support.conversations import TOOLS, assistant, result
 from support.dialects import model
-from support.dialects import parametrize_templates as pytest_generate_tests  # noqa: F401
 from support.seeing import needs_the_extra, user
 from support.tiny import seeing
 
@@ -87,15 +87,17 @@ def test_a_typed_image_token_stays_text(seer, name):
     )
 
 
-def test_a_publishers_template_gets_every_image(template):
-    chat = model(template)
-    placeholder = next((token for token in ("<|image_pad|>", "<|image|>") if token in chat.source), None)
-    if placeholder is None:
-        pytest.skip("this template takes no images")
+def test_each_publishers_template_gets_every_image(request):
+    if not (folder := request.config.getoption("--templates")):
+        pytest.skip("needs --templates")
     picture = Image(b"")
     system = user("Rules.", picture) | {"role": "system"}
     shots = [result(user(f"shot {n}", picture)["content"], n) for n in (0, 1)]
     marked, _ = images.marked([system, user(picture, "Look."), assistant(calls=[("run", {})] * 2), *shots])
-    text, order = chat.prompts.template.render_with_images(marked, TOOLS, {})
-    assert text.count(placeholder) == 4 and order == [0, 1, 2, 3] and images.MARK not in text
-    assert all(words in text for words in ("Rules.", "Look.", "shot 0", "shot 1"))
+    paths = sorted(Path(folder).glob("*.jinja"))
+    taking = [(path, token) for path in paths for token in ("<|image_pad|>", "<|image|>") if token in path.read_text()]
+    assert taking
+    for path, placeholder in taking:
+        text, order = model(path).prompts.template.render_with_images(marked, TOOLS, {})
+        assert text.count(placeholder) == 4 and order == [0, 1, 2, 3] and images.MARK not in text, path.name
+        assert all(words in text for words in ("Rules.", "Look.", "shot 0", "shot 1")), path.name

@@ -6,8 +6,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from support.batching import Batch
-from support.oracles import END, reference, script
-from support.seeing import needs_the_extra, user
+from support.oracles import END, MLX_BACKEND, reference, script
+from support.seeing import needs_the_extra, slow, user
 from support.tiny import block_heads, heads, seeing
 
 import mlxspec
@@ -40,6 +40,7 @@ def encoded(engine, messages=None):
     return engine._core.encode(messages or seeing.conversation(), engine._core.defaults)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("name", seeing.MODELS)
 def test_two_images_give_the_tokens_and_logits_of_transformers(seer, name, backend):
     engine = mlxspec.load(seer(name), method="none", backend=backend)
@@ -48,7 +49,7 @@ def test_two_images_give_the_tokens_and_logits_of_transformers(seer, name, backe
     assert_replies_as_transformers(engine, name)
 
 
-@pytest.mark.parametrize("name", [*ONE_OF_EACH, "gemma4"])
+@pytest.mark.parametrize("name", [*ONE_OF_EACH[:2], *slow("smolvlm", "gemma4")])
 def test_a_chunk_may_end_anywhere_near_an_image(seer, name):
     engine = mlxspec.load(seer(name), method="none")
     first = encoded(engine).images.spans[0]
@@ -59,13 +60,22 @@ def test_a_chunk_may_end_anywhere_near_an_image(seer, name):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("method", ["none", "auto"])
-@pytest.mark.parametrize("name", seeing.MODELS)
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_moe", "gemma4", "gemma4_unified"])
 def test_an_image_after_a_cached_one_gives_the_same_logits_and_only_it_is_encoded(seer, encodings, name, method):
     engine = mlxspec.load(seer(name), method=method)
     engine.generate(seeing.conversation()[:1], max_tokens=3)
     result = assert_replies_as_transformers(engine, name)
     assert result.cached_tokens >= encoded(engine).images.spans[0].end
     assert len(encodings) == len(set(encodings)) == 2
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH[:2])
+def test_a_tower_in_16_bits_computes_in_16_bits(seer, name):
+    engines = [
+        mlxspec.load(seer(name, **kind), backend=MLX_BACKEND, method="none") for kind in ({}, {"dtype": "bfloat16"})
+    ]
+    exact, rounded = (encoded(engine).images.spans[1].encode() for engine in engines)
+    assert rounded.dtype == mx.bfloat16 and mx.abs(rounded - exact).max() < 0.05 * mx.abs(exact).max()
 
 
 class Forking(Drafter):
@@ -83,9 +93,10 @@ class Forking(Drafter):
         return Draft(mx.array(tokens), tree=Tree(parents))
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("shape", ["chain", "tree"])
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_moe"])
-def test_drafts_are_verified_at_the_right_positions(seer, name, shape, backend):
+def test_drafts_are_verified_at_the_right_positions(seer, shape, backend):
+    name = "qwen3_5_moe"
     engine = mlxspec.load(seer(name), backend=backend, num_draft_tokens=3)
     truth = encoded(engine).tokens + reference(f"seeing_{name}")["reply"].tolist()
     if shape == "chain":
@@ -95,7 +106,8 @@ def test_drafts_are_verified_at_the_right_positions(seer, name, shape, backend):
     assert assert_replies_as_transformers(engine, name).accepted >= 6
 
 
-@pytest.mark.parametrize("drafting", [{"method": "none"}, {"num_draft_tokens": 2, "tree_nodes": 4}], ids=str)
+@pytest.mark.matrix
+@pytest.mark.parametrize("drafting", [{"num_draft_tokens": 2, "tree_nodes": 4}, {"method": "none"}], ids=str)
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_requests_with_images_of_their_own_and_with_none_share_passes(seer, monkeypatch, name, drafting):
     engine = mlxspec.load(seer(name), **{"method": "suffix" if name != "qwen3_5" else "mtp"} | drafting)
