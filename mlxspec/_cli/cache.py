@@ -29,10 +29,10 @@ def cache(
     """Show what mlxspec has stored, or remove the prompts and conversations that it keeps on disk."""
     from .. import _machine
     from .._engine.prompt_cache.folder import CacheFolder, default_path
-    from .._tools.learn import store
+    from .._tools.learn.store import LearningStore
 
     folder = CacheFolder((prompt_cache_dir or default_path()).expanduser())
-    learning = store.LearningStore(store.default_path())
+    learning = LearningStore()
     if action is Action.clear:
         before = sum(file.nbytes for file in folder.files())
         folder.clear()

@@ -29,11 +29,15 @@ def chat(
     converse(resolve(config), colour, plain_if_none=use_default_chat_template)
 
 
-def opened(resolved: "Resolved") -> "EngineCore":
+def opened(resolved: "Resolved", learn: bool = False) -> "EngineCore":
     from .._engine.opening import open_core
 
     core = open_core(resolved)
     core.settle_sampling()
+    if learn:
+        from .._tools.learn.learner import start_learning
+
+        start_learning(core)
     return core
 
 
@@ -44,19 +48,20 @@ def converse(
     resumed: "Chat | None" = None,
     question: str | None = None,
     plain_if_none: bool = False,
+    learn: bool = False,
 ) -> None:
     """Chat until the user leaves, or only answer `question`. `images` go with the first question."""
     from .._machine import wired_memory
     from .chat_session import ChatSession
 
     def open_for_chat(resolved: "Resolved") -> "EngineCore":
-        core = mlx_lm_flags.with_default_template(opened(resolved)) if plain_if_none else opened(resolved)
+        core = mlx_lm_flags.with_default_template(opened(resolved)) if plain_if_none else opened(resolved, learn)
         if not core.prompts.has_template:
             raise MlxspecError("This model has no chat template. Use `mlxspec generate`, or an instruction-tuned one.")
         return core
 
     # Only the session holds the model, so that it can free that for another.
-    session = ChatSession(open_for_chat(resolved), colour, images, open_for_chat)
+    session = ChatSession(open_for_chat(resolved), colour, images, open_for_chat, learns=learn)
     if resumed:
         session.go_on_with(resumed.model_copy(update={"settings": resumed.settings | session.chat.settings}))
     with wired_memory():  # Wiring the weights again would delay every reply.

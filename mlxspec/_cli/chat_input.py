@@ -1,18 +1,22 @@
 """Reads the user's turns in `mlxspec chat`, from a terminal or from a pipe."""
 
 import re
+import select
 import sys
 import termios
 import tty
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.eventloop import InputHookContext
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.patch_stdout import patch_stdout
 
 from .._decoding import decode
 from .._errors import brief, log
@@ -23,6 +27,14 @@ PASTE_MARKS_ON = "\x1b[?2004h"
 PASTE_MARKS_OFF = "\x1b[?2004l"
 QUOTES = '"""'
 OPENS_QUOTES = re.compile(rf"\s*(/\w+ +(\w+ +)?)?{QUOTES}")  # They may open a message, or a command's text.
+IDLE_SECONDS = 0.5  # Idle work that has nothing to do is asked again after this long.
+
+
+class IdleWork(NamedTuple):
+    """It is done at the prompt of a terminal, while no key is pressed."""
+
+    step: Callable[[], bool]  # This does a short piece, and returns whether there was any.
+    pause: Callable[[], None]
 
 
 class Unrecorded(str):
@@ -42,9 +54,9 @@ def is_interactive() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty()
 
 
-def read_turns(commands: Iterable[str] = ()) -> Iterator[str]:
+def read_turns(commands: Iterable[str] = (), idle: IdleWork | None = None) -> Iterator[str]:
     """Yields each turn until the input ends. On a terminal a paste is one turn; from a pipe each line is one."""
-    read = _terminal_reader(commands) if is_interactive() else _read_line
+    read = _terminal_reader(commands, idle) if is_interactive() else _read_line
     while True:
         try:
             turn = read()
@@ -99,7 +111,7 @@ class _PrivateHistory(FileHistory):
             log.warning(f"The history is not saved: {brief(error)}. Point XDG_CACHE_HOME at a writable folder.")
 
 
-def _terminal_reader(commands: Iterable[str]) -> Callable[[], str]:
+def _terminal_reader(commands: Iterable[str], idle: IdleWork | None) -> Callable[[], str]:
     keys = KeyBindings()
     keys.add("enter", filter=~is_searching)(_send)
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
@@ -114,7 +126,22 @@ def _terminal_reader(commands: Iterable[str]) -> Callable[[], str]:
         reserve_space_for_menu=0,
         enable_suspend=True,
     )
-    return session.prompt
+    return _with_idle_work(session, idle) if idle else session.prompt
+
+
+def _with_idle_work(session: PromptSession[str], idle: IdleWork) -> Callable[[], str]:
+    def until_input(context: InputHookContext) -> None:
+        seconds = 0.0
+        while not select.select([context], [], [], seconds)[0]:
+            seconds = 0 if idle.step() else IDLE_SECONDS
+
+    def read() -> str:
+        idle.pause()
+        with patch_stdout(raw=True):  # What the work logs appears above the prompt.
+            return session.prompt(inputhook=until_input)
+
+    session.app.key_processor.before_key_press += lambda _: idle.pause()
+    return read
 
 
 def _send(event: KeyPressEvent) -> None:

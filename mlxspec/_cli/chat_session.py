@@ -24,7 +24,7 @@ from .._options import Options
 from .._resolve.route import resolve
 from .._vision.image import Image
 from . import chat_commands, chat_settings, dropped, questions, saved_chats, terminal
-from .chat_input import Unrecorded, is_interactive, keys_held, read_turns, unquoted
+from .chat_input import IdleWork, Unrecorded, is_interactive, keys_held, read_turns, unquoted
 from .reply_view import reply_view
 from .saved_chats import Chat
 from .terminal import tell
@@ -41,6 +41,7 @@ class ChatSession:
         images: Sequence[Image] = (),
         open_model: Callable[[Resolved], EngineCore] = open_core,
         is_kept: bool = True,
+        learns: bool = False,
     ) -> None:
         for image in images:
             core.sight.grid(image)
@@ -48,6 +49,7 @@ class ChatSession:
         self._colour = colour
         self._open_model = open_model
         self._is_kept = is_kept
+        self._learns = learns  # Whether `open_model` gives a learner to the models that can have one.
         self._path = saved_chats.new_path()
         self._unanswered: Json | None = None
         self._unrecorded: list[Json] = []  # These questions, and the replies to them, are left out of the file.
@@ -69,7 +71,8 @@ class ChatSession:
 
     def run(self) -> None:
         tell(GREETING if is_interactive() else PIPED_GREETING)
-        for turn in read_turns(chat_commands.NAMES):
+        idle = IdleWork(lambda: self._conversation.learn(), lambda: self._conversation.pause_learning())
+        for turn in read_turns(chat_commands.NAMES, idle if self._learns else None):
             command = chat_commands.parsed(turn)
             if command and command[0] in chat_commands.LEAVING:
                 return
@@ -120,6 +123,9 @@ class ChatSession:
         if self._unanswered:
             self.keep(self._unanswered)
         self.last = None
+        if self._learns:  # Nothing that is written with a salt is kept.
+            is_private = any(message is unrecorded for message in messages for unrecorded in self._unrecorded)
+            self._conversation.options = self.options.updated({"cache_salt": "unrecorded" if is_private else ""})
         try:
             shown = self._stream(messages)
         except MlxspecError:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from .._config import LoadConfig
 from .._errors import MlxspecError, log
 from . import chat, documents, flags, generate, questions, saved_chats
-from .switches import Json, Yes
+from .switches import Json, Learn, Yes
 
 MODEL_HELP = "A short name such as qwen3.6-27b, a Hub id or a folder."
 SHARED = [*flags.without(flags.MODELS, "model"), *flags.CONVERSATION, *flags.CACHE]
@@ -22,6 +22,7 @@ def run(
     prompt: Annotated[list[str] | None, Argument(help="Answer this and exit. Piped text comes before it.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with the last chat, and by default its model.")] = False,
     image: generate.Images = None,
+    learn: Learn = False,
     yes: Yes = False,
     colour: generate.Colour = False,
     as_json: Json = False,
@@ -39,11 +40,11 @@ def run(
 
     resolved = resolve(config, partial(questions.agrees_to, yes=yes))
     if text is None or resumed:
-        chat.converse(resolved, colour, images, resumed, text)
+        chat.converse(resolved, colour, images, resumed, text, learn=learn)
     elif as_json:
-        generate.answer(chat.opened(resolved), text, images, as_json=True)
+        generate.answer(chat.opened(resolved, learn), text, images, as_json=True)
     else:
-        chat.answer_once(chat.opened(resolved), text, colour, images)
+        chat.answer_once(chat.opened(resolved, learn), text, colour, images)
 
 
 def _question(words: list[str]) -> str:

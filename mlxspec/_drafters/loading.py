@@ -18,6 +18,7 @@ from .._decode.vocabulary import difference as tokenizer_difference
 from .._errors import MlxspecError, OptionError, TokenizerMismatchError, log
 from .._model.model import Model
 from .._model.parts import signature, weight_bytes
+from .._model.probe import Verdict
 from .._quantization import UNQUANTIZED
 from . import cross_tokenizer, difference, draft_model, trained, vocabulary
 from .heads import quantize
@@ -221,8 +222,12 @@ def _open_draft_model(small: LanguageModel, target: LanguageModel, config: LoadC
             "than it saves. Use a smaller or quantized drafter (a tenth is good), or --method ngram."
         )
 
+    verdict = None  # A tuned version has its base's code and shapes, and a swap has no time for another probe.
+
     def ready(network: nn.Module, model: Model) -> DrafterSpec:
-        drafter = Model(network, small.config, model.backend)
+        nonlocal verdict
+        drafter = Model(network, small.config, model.backend, verdict)
+        verdict = Verdict(drafter.capabilities, drafter.turned_off)
         if not (rollback := drafter.capabilities.rollback):
             raise MlxspecError(f"{small.name} cannot draft: {rollback.reason}. Use another drafter, or --method ngram.")
         if config.draft_vocab:

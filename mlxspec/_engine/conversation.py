@@ -20,6 +20,8 @@ from .prompt_cache.last import LastSequence
 from .scheduler import Scheduler
 from .stream import ReplyStream
 
+REPLY_TOKENS = 4096  # Learning leaves the memory for a conversation to grow by this much.
+
 
 class Conversation:
     """It gives one reply at a time with one set of options. Each reuses what the last one's cache shares with it."""
@@ -31,6 +33,7 @@ class Conversation:
         self.options = core.defaults.updated(changes)
         new_cache = partial(LastSequence, core.sequences(self.options))
         memory = MemoryBudget(resident_limit())
+        self._length = 0  # The latest prompt has this many tokens.
         self.scheduler = Scheduler(core, core.decoder(self.options), new_cache, Limits(), memory, core.resolved.memory)
 
     def stream(
@@ -38,12 +41,28 @@ class Conversation:
     ) -> Generator[Chunk, None, None]:
         """With `goes_on`, state is checkpointed where the next turn's prompt is likely to leave this one."""
         encoded = self._prepare(prompt)
+        self._length = len(encoded)
+        self.pause_learning()
         self.reply = self.core.start(self.core.with_checkpoints(encoded) if goes_on else encoded, self.options)
         return self._run(self.reply, progress)
 
     @property
     def request(self) -> Request:
         return self.reply.request
+
+    def learn(self) -> bool:
+        """Between replies, let the core's learner do a short piece of work. Returns whether it had any."""
+        return self.core.learner is not None and self.core.learner.step(self._spare_bytes)
+
+    def pause_learning(self) -> None:
+        if self.core.learner:
+            self.core.learner.give_way(self._spare_bytes)
+
+    @property
+    def _spare_bytes(self) -> float:
+        needs = self.scheduler.needs
+        taken = needs.total(self._length + REPLY_TOKENS) if needs else self.core.weight_bytes
+        return self.scheduler.memory.room - taken
 
     def _prepare(self, prompt: PromptInput) -> EncodedPrompt:
         encoded = self.core.encode(prompt, self.options)

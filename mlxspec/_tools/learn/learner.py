@@ -31,8 +31,11 @@ STEP_SECONDS = 0.01  # Pieces that are shorter than this are done several at a t
 NO_DRAFTER = "Leave out --learn, or give a draft model or a head as --draft-model."
 
 
-def start_learning(core: EngineCore, store: LearningStore) -> None:
+def start_learning(core: EngineCore) -> None:
     """Gives the core a learner, unless nothing that it drafts with can gain from one."""
+    if core.source.ranks:
+        raise MlxspecError("A model that is split by mlx.launch cannot learn. Leave out --learn.")
+    store = LearningStore()
     methods = core.active_methods(core.defaults)
     target = fingerprint.digest(core.target.signature, core.target.vocab_size)
     drafter = None
@@ -48,12 +51,13 @@ def start_learning(core: EngineCore, store: LearningStore) -> None:
         return
     if drafter is None:
         log.warning(f"--learn only keeps earlier replies for lookup, since {reason}. {NO_DRAFTER}")
+    listing = store.listing(target)
     log.info(
         f"Conversations are kept in {store.path}, up to {MAX_BYTES // 10**6} MB. Only you can read them, and "
         "`mlxspec cache clear` removes them."
     )
     for replies in memories:
-        for turn in reversed(store.turns(first_turns(store.listing(target), lookup.CAPACITY // 2))):
+        for turn in reversed(store.turns(first_turns(listing, lookup.CAPACITY // 2))):
             replies.add(turn.prompt[-LONGEST:] + turn.reply, salt="")
     core.learner = BackgroundLearner(core, store, target, drafter)
 

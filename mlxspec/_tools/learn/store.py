@@ -42,7 +42,7 @@ COMMIT;
 """
 
 
-def default_path() -> Path:
+def folder() -> Path:
     return _machine.cache_folder() / "learning"
 
 
@@ -71,12 +71,8 @@ class LessonRecord:
 class LearningStore:
     """Any failure is an MlxspecError. `target` tells one model's turns from another's, and `drafter` one pairing."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def create(self) -> None:
-        with self._opened():
-            pass
+    def __init__(self) -> None:
+        self.path = folder()
 
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
