@@ -16,10 +16,11 @@ from .._vision.image import Image, ImageAllowance
 from .._vision.sight import Sight
 from . import history, images
 from .control_tokens import SEAM
+from .infill import Infill, InfillForm
 from .template import ChatTemplate
 from .tools import Json, Tool
 
-PromptInput = str | Sequence[Mapping[str, Any]] | Sequence[int]
+PromptInput = str | Sequence[Mapping[str, Any]] | Sequence[int] | Infill
 MAX_CHARACTERS = 16_000_000
 MAX_MESSAGES = 24_000
 # A text with more characters than this for each token of the context is counted in slices before it is tokenized.
@@ -51,6 +52,7 @@ class EncodedPrompt(Prompt):
     in_reasoning: bool = False  # If so, the prompt has opened the model's reasoning.
     text_tokens: list[int] = field(default_factory=list)  # These spell `text`, with one placeholder for each image.
     growth: dict[int, int] = field(default_factory=dict)  # The placeholder at each of these places grew by so many.
+    end_tokens: frozenset[int] = frozenset()  # These end its reply, beside the model's own.
 
     @property
     def is_chat(self) -> bool:
@@ -79,6 +81,10 @@ class PromptEncoder:
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer, self._template_source)
 
+    @cached_property
+    def _infill_form(self) -> InfillForm:
+        return InfillForm(self.tokenizer)
+
     def encode(
         self, prompt: PromptInput, options: Options, context_length: int, tools: Sequence[Tool] = ()
     ) -> EncodedPrompt:
@@ -87,6 +93,8 @@ class PromptEncoder:
             items = [{"role": "user", "content": items}]
         if isinstance(items, str):
             encoded = self._encode_text(items, options, context_length)
+        elif isinstance(items, Infill):
+            encoded = self._encode_infill(items, context_length)
         elif isinstance(items, Sequence) and all(isinstance(item, Integral) for item in items):
             encoded = EncodedPrompt([int(item) for item in items])
         elif isinstance(items, Sequence) and all(isinstance(item, Mapping) and "role" in item for item in items):
@@ -118,6 +126,8 @@ class PromptEncoder:
         loop. Each is found by rendering such a later prompt, so no template needs a rule of its own. If the last
         message has an image, one more is before that, for the same text with another image.
         """
+        if prompt.checkpoints:
+            return list(prompt.checkpoints)
         tokens = prompt.tokens
         if not prompt.is_chat or len(prompt.messages) > MAX_RERENDERED:
             ends = [at for at, token in enumerate(tokens[:-1], 1) if token in self.tokenizer.eos_token_ids]
@@ -164,6 +174,21 @@ class PromptEncoder:
         self._check_text(text, context_length)
         has_start = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
         return EncodedPrompt(list(self.tokenizer.encode(text, add_special_tokens=not has_start, verbose=False)))
+
+    def _encode_infill(self, infill: Infill, context_length: int) -> EncodedPrompt:
+        """Its checkpoint is at the cursor, where the next keystroke's prompt will part from it."""
+        form = self._infill_form
+        self._check_text(infill.prefix + infill.suffix, context_length)
+        tokens = list(form.start)
+        for part in form.parts:
+            if isinstance(part, int):
+                tokens.append(part)
+            elif part == "prefix":
+                tokens += self._tokenize(form.control.as_text(infill.prefix))
+                cursor = len(tokens)
+            else:
+                tokens += self._tokenize(form.control.as_text(infill.suffix), at_start=False)
+        return EncodedPrompt(tokens, checkpoints=[max(1, cursor - BOUNDARY_MARGIN)], end_tokens=form.end_tokens)
 
     def _encode_messages(
         self, messages: list[Json], tools: Sequence[Tool], options: Options, context_length: int

@@ -17,6 +17,7 @@ from .._errors import MlxspecError, as_flag, log
 from . import flags, mlx_lm_flags
 
 if TYPE_CHECKING:
+    from .._embedding.embedder import Embedder
     from .._engine.core import EngineCore
     from .._engine.resolved import Resolved
 
@@ -65,6 +66,15 @@ def _open(resolved: "Resolved", chat_template: str, plain_if_none: bool) -> "Eng
     return core
 
 
+def _embedder(name: str, config: LoadConfig) -> "Embedder":
+    from .._backends import choose, require_known
+    from .._embedding.embedder import Embedder
+    from .._resolve.embedding_model import resolve_embedder
+
+    require_known(config.backend)
+    return Embedder(resolve_embedder(name), choose(config.backend))
+
+
 def _each_models_config(config: LoadConfig, models: list[str], drafters: list[str]) -> list[LoadConfig]:
     """Drafters go with the models in order. An adapter is the first model's."""
     if len(models) == 1:
@@ -90,6 +100,9 @@ def serve(
     ] = [flags.DEFAULT_MODEL],  # noqa: B006
     draft_model: Annotated[
         list[str] | None, Option("--draft-model", "-md", help="A drafter for each --model, in order, or auto.")
+    ] = None,
+    embedding_model: Annotated[
+        str | None, Option(help="Also answer /v1/embeddings, with a model such as all-minilm-l6-v2.")
     ] = None,
     host: Annotated[str, Option(help="Address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="Port to listen on; 0 picks a free one.")] = 8080,
@@ -145,6 +158,8 @@ def serve(
     ranks = sharded.group()
     if ranks and (len(each) > 1 or idle_unload is not None):
         raise MlxspecError("Under mlx.launch, one model stays loaded. Give one --model, and no --idle-unload.")
+    if ranks and embedding_model is not None:
+        raise MlxspecError("Under mlx.launch there is no --embedding-model. Give it to a server on one machine.")
     folder = None
     if prompt_cache_dir is not None and disk_bytes != 0:
         folder = CacheFolder(prompt_cache_dir.expanduser(), disk_bytes or DEFAULT_BYTES)
@@ -164,6 +179,7 @@ def serve(
         return
     with closing(server.bind(host, port)) as bound:
         # Every model is fetched and checked now, so that no request waits for a download or finds a typo.
+        embedder = None if embedding_model is None else _embedder(embedding_model, config)
         models = [served(own) for own in each]
         origins = tuple(origin.strip().rstrip("/") for origin in allowed_origins.split(",") if origin.strip())
-        server.serve(models, bound, Guard(bound.getsockname()[0], api_key, origins), limits)
+        server.serve(models, bound, Guard(bound.getsockname()[0], api_key, origins), limits, embedder)

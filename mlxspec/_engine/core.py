@@ -166,7 +166,7 @@ class EngineCore:
         if forbidden := self.rules.forbidden_tokens(prompt, options, demands):
             options = options.updated({"logit_bias": (options.logit_bias or {}) | dict.fromkeys(forbidden, FORBIDDING)})
         room = self.context_length - len(prompt.tokens)
-        end_tokens = vocabulary.end_tokens(self.tokenizer, options.extra_eos_token, vocab_size)
+        end_tokens = vocabulary.end_tokens(self.tokenizer, options.extra_eos_token, vocab_size) | prompt.end_tokens
         transcript = Transcript(self.rules.parser(prompt, options, demands), demands)
         reply = Reply(
             Detokenizer(self.prompts.spelling, self.known_ids, prompt.is_continued),

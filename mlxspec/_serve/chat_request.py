@@ -50,7 +50,7 @@ class Attachment:
 
 @dataclass
 class ChatRequest:
-    prompt: Any  # This is a list of messages as chat templates take them, or raw text, or token ids.
+    prompt: Any  # This is a list of messages as chat templates take them, raw text, token ids or an `Infill`.
     options: Json = field(default_factory=dict)  # These fields of `Options` replace the server's defaults.
     option_fields: dict[str, str] = field(default_factory=dict)  # This names the JSON field that set each option.
     template: Json = field(default_factory=dict)  # These variables go to the chat template, and win over all else.
@@ -62,6 +62,8 @@ class ChatRequest:
     continues: bool = False  # If so, the last message is the start of the reply.
     attachments: list[Attachment] = field(default_factory=list)  # The marks in the messages' text number these.
     notices: list[str] = field(default_factory=list)  # These tell the log what was left out of the request.
+    further_prompts: list[Any] = field(default_factory=list)
+    replies_each: int = 1  # Each prompt gets this many.
 
     @property
     def tools(self) -> list[Tool]:

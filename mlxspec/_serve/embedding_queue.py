@@ -1,6 +1,6 @@
 """Texts that wait to be embedded. The worker does a little of them between rounds, so that no stream stalls."""
 
-import gc
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -11,9 +11,7 @@ from itertools import groupby
 import mlx.core as mx
 import numpy as np
 
-from .._backends.base import Backend
 from .._embedding.embedder import Embedder
-from .._embedding.stored import StoredEmbedder
 from .._engine.memory import MemoryBudget
 from .._engine.scheduler import Scheduler
 from .._errors import GpuTimeoutError, MlxspecError, OptionError, is_gpu_timeout, log
@@ -50,19 +48,16 @@ class EmbeddingJob:
 class EmbeddingQueue:
     """Any thread may append to `jobs`. They take turns, a pass each, so that a question never waits for a library."""
 
-    def __init__(
-        self, stored: StoredEmbedder, backend: Backend, memory: MemoryBudget, idle_seconds: float | None = None
-    ) -> None:
+    def __init__(self, embedder: Embedder, memory: MemoryBudget, idle_seconds: float | None = None) -> None:
         """The weights keep their share of the memory even while they are unloaded, so no chat's context changes."""
-        self.stored = stored
-        self.jobs: deque[EmbeddingJob] = deque()
-        self._backend = backend
-        self._memory = memory
-        self._idle_seconds = idle_seconds
-        if sum(shard.stat().st_size for shard in stored.shards) > memory.capacity:
+        if embedder.weight_bytes > memory.capacity:
             raise OptionError("embedding_model", "is larger than {} allows. Use a smaller model.", "memory_limit")
-        self._embedder: Embedder | None = Embedder(stored, backend)
-        memory.capacity -= self._embedder.weight_bytes
+        embedder.load()
+        memory.capacity -= embedder.weight_bytes
+        self.embedder = embedder
+        self.jobs: deque[EmbeddingJob] = deque()
+        self._memory = memory
+        self._idle_seconds = math.inf if idle_seconds is None else idle_seconds
         self._pass: Iterator[np.ndarray | None] | None = None  # This is the first job's, once it has begun.
         self._used_at = time.monotonic()
         self._next_step_at = 0.0  # By then, replies have had as much time as the last step took.
@@ -107,9 +102,10 @@ class EmbeddingQueue:
 
     def _begin(self, job: EmbeddingJob, is_shared: bool) -> Iterator[np.ndarray | None] | None:
         memory = self._memory
-        self._embedder = self._embedder or Embedder(self.stored, self._backend)
+        if not self.embedder.is_loaded:
+            self.embedder.load()
         tokens = np.stack([job.texts[number] for number in job.passes[0]])
-        needed = self._embedder.pass_bytes(*tokens.shape)
+        needed = self.embedder.pass_bytes(*tokens.shape)
         beyond_set_aside = max(0, needed - memory.pass_bytes)
         if beyond_set_aside > max(0, memory.free + memory.claims.get(self, 0)):
             if is_shared:
@@ -119,11 +115,14 @@ class EmbeddingQueue:
                 "leave free. Split it into shorter texts, or raise --memory-limit."
             )
         memory.claims[self] = beyond_set_aside
-        return self._embedder.embed(tokens, job.dimensions) if memory.make_room() else None
+        return self.embedder.embed(tokens, job.dimensions) if memory.make_room() else None
 
     def _unload_if_idle(self) -> None:
-        if self._embedder and self._idle_seconds is not None and time.monotonic() - self._used_at > self._idle_seconds:
-            log.info(f"Unloading {self.stored.name}, as it has been idle.")
-            self._embedder = None
-            gc.collect()
-            mx.clear_cache()
+        if self.embedder.is_loaded and time.monotonic() - self._used_at > self._idle_seconds:
+            log.info(f"Unloading {self.embedder.stored.name}, as it has been idle.")
+            self.embedder.unload()
+
+    def refuse_all(self, error: Exception) -> None:
+        """Any thread may call this."""
+        for job in list(self.jobs):
+            job.end(error)

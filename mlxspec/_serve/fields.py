@@ -75,7 +75,7 @@ REFUSED: dict[str, tuple[list[Any], str]] = {
     "n": ([1], "Send several requests at once: they are batched."),
     "best_of": ([1], LEAVE_OUT),
     "echo": ([False], LEAVE_OUT),
-    "suffix": ([""], "Write the model's own fill-in-the-middle prompt."),
+    "suffix": ([""], "Only /v1/completions takes it."),
     "modalities": ([["text"]], LEAVE_OUT),
     "audio": ([], LEAVE_OUT),
     "functions": ([[]], "Send them as tools."),

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, StrictInt
 
 from .._chat.events import CallDelta, CallDropped, CallEnd, CallStart, End, Event, Reasoning, Text
+from .._chat.infill import Infill
 from .._chat.tools import Tool
 from .chat_request import ChatRequest, Json, Refusal
 from .fields import set_option
@@ -108,6 +109,7 @@ class UsageOptions(Part):
 class Common(Body):
     logprobs: Any = None  # Chat gives a switch here, and the older protocol a number of alternatives.
     top_logprobs: Any = None
+    n: Annotated[int, Field(ge=1)] | None = None
     response_format: Format | None = None
     stream_options: StreamOptions | None = None
     usage: UsageOptions | bool | None = None
@@ -119,6 +121,7 @@ class Common(Body):
 
     def start(self, prompt: Any) -> ChatRequest:
         request = super().start(prompt)
+        request.replies_each = self.n or 1
         set_option(request, "logprobs", "logprobs", self.logprobs)
         set_option(request, "top_logprobs", "logprobs", self.top_logprobs or None)
         if self.response_format:
@@ -162,16 +165,19 @@ class ChatBody(Common):
 class CompletionBody(Common):
     PROMPT_FIELD: ClassVar[str] = "prompt"
     prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
+    suffix: str | None = None
     add_special_tokens: Literal[True] | None = None
 
     def ask(self, history: History) -> ChatRequest:
-        prompt: Any = self.prompt
-        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-            if len(prompt) > 1:
-                message = "A request may have one prompt. Send several requests at once: they are batched."
-                raise Refusal(400, message, "prompt")
-            prompt = prompt[0]
-        return self.start(prompt)
+        is_several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        prompts: Any = self.prompt if is_several else [self.prompt]
+        if self.suffix:
+            if not all(isinstance(prompt, str) for prompt in prompts):
+                raise Refusal(400, "With a suffix, the prompt has to be text. Send no token ids.", "prompt")
+            prompts = [Infill(prompt, self.suffix) for prompt in prompts]
+        request = self.start(prompts[0])
+        request.further_prompts = prompts[1:]
+        return request
 
 
 def usage(end: End) -> Json:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import mlx.core as mx
 import uvicorn
 
+from .._embedding.embedder import Embedder
 from .._engine.distributed.lockstep import Follower, Leader
 from .._errors import MlxspecError, brief, log
 from .._machine import wired_memory
@@ -46,12 +47,18 @@ def bind(host: str, port: int) -> socket.socket:
     return bound
 
 
-def serve(models: list[ServedModel], bound: socket.socket, guard: Guard, limits: ServerLimits) -> None:
+def serve(
+    models: list[ServedModel],
+    bound: socket.socket,
+    guard: Guard,
+    limits: ServerLimits,
+    embedder: Embedder | None = None,
+) -> None:
     """Serve until Ctrl-C, SIGTERM or the closing of the terminal."""
     host, port = bound.getsockname()[:2]
     if not is_loopback(host) and guard.api_key is None:
         log.warning(f"Anyone who can reach {host} can use this server. Add --api-key.")
-    worker = _start_worker(models, limits)
+    worker = _start_worker(models, limits, embedder)
     config = uvicorn.Config(application(worker, guard), log_level="error", lifespan="off")
     server = HttpServer(config)
 
@@ -73,6 +80,8 @@ def serve(models: list[ServedModel], bound: socket.socket, guard: Guard, limits:
     url = f"http://{shown_host}:{port}"
     log.info(f"Serving {', '.join(model.name for model in models)} at {url}")
     log.info(f"Open that address in a browser to chat. The base URL for OpenAI clients is {url}/v1")
+    if embedder:
+        log.info(f"Embedding with {embedder.stored.name}, for texts of up to {embedder.stored.max_tokens:,} tokens.")
 
     def last_words() -> None:
         worker.abandon(Refusal(500, "The server has failed, and is exiting. See its log."))
@@ -106,8 +115,8 @@ def follow(model: ServedModel, limits: ServerLimits) -> None:
     scheduler.close()
 
 
-def _start_worker(models: list[ServedModel], limits: ServerLimits) -> Worker:
-    worker = Worker(models, limits)
+def _start_worker(models: list[ServedModel], limits: ServerLimits, embedder: Embedder | None = None) -> Worker:
+    worker = Worker(models, limits, embedder)
     mx.set_cache_limit(worker.memory.freed_buffer_bytes)
     return worker
 

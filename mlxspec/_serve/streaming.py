@@ -18,13 +18,13 @@ KEEP_ALIVE_SECONDS = 8.0  # This leaves a busy machine some slack within the ten
 Events = asyncio.Queue[Delivery]
 
 
-async def whole_reply(writer: Writer, events: Events) -> str:
+async def whole_reply(writer: Writer, events: Events) -> Json:
     while writer.end is None:
         event = await events.get()
         if isinstance(event, MlxspecError):
             raise event
         list(_messages(writer, event))
-    return json.dumps(writer.whole())
+    return writer.whole()
 
 
 async def streamed_reply(writer: Writer, events: Events, seconds_waited: float = 0) -> AsyncIterator[bytes]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from .._decode.request import Status
+from .._embedding.embedder import Embedder
 from .._engine.admission import Limits
 from .._engine.batching import CacheSettings, fit_context, make_scheduler
 from .._engine.core import EngineCore
@@ -16,6 +17,7 @@ from .._engine.scheduler import Scheduler
 from .._errors import MlxspecError, brief, log
 from .._machine import wired_memory
 from .chat_request import Refusal
+from .embedding_queue import EmbeddingJob, EmbeddingQueue
 from .metrics import Metrics
 from .models import Loaded, ModelPool, ServedModel
 from .served_reply import ServedReply
@@ -42,10 +44,12 @@ def failure(error: BaseException) -> Refusal:
 
 
 class Worker:
-    def __init__(self, models: list[ServedModel], limits: ServerLimits) -> None:
+    def __init__(self, models: list[ServedModel], limits: ServerLimits, embedder: Embedder | None = None) -> None:
         self.limits = limits
         self.metrics = Metrics()
         self.memory = MemoryBudget(resident_limit() if limits.memory is None else limits.memory)
+        # This comes first, so that the models' contexts fit what it leaves.
+        self.embeddings = EmbeddingQueue(embedder, self.memory, limits.idle_seconds) if embedder else None
         self.pool = ModelPool(models, self.memory, self._make_scheduler, limits.idle_seconds)
         self.stopping = False
         self._is_learning = False
@@ -77,11 +81,31 @@ class Worker:
 
     def submit(self, stream: ServedReply, model: ServedModel) -> None:
         """Any thread may call this. The worker releases the model when the stream ends."""
+        self._take_place()
+        self._arrivals.put((stream, model))
+
+    def embed(self, job: EmbeddingJob) -> None:
+        """Any thread may call this."""
+        assert self.embeddings is not None
+        self._take_place()
+        job.future.add_done_callback(lambda _: self._places.release())
+        self.embeddings.jobs.append(job)
+        self._arrivals.put(None)
+
+    def _take_place(self) -> None:
         if self.stopping:
             raise Refusal(503, SHUTTING_DOWN)
         if not self._places.acquire(blocking=False):
             raise self._queue_is_full()
-        self._arrivals.put((stream, model))
+
+    @property
+    def _is_embedding(self) -> bool:
+        return bool(self.embeddings and self.embeddings.jobs)
+
+    def _refuse_waiting(self, refusal: Refusal) -> None:
+        self.pool.refuse_waiting(refusal)
+        if self.embeddings:
+            self.embeddings.refuse_all(refusal)
 
     def _queue_is_full(self) -> Refusal:
         return Refusal(429, f"{self.limits.waiting} requests are waiting. Try again, or raise --max-queue.")
@@ -92,7 +116,7 @@ class Worker:
             while not self.stopping:
                 self.step(self._patience())
         self._receive(0)
-        self.pool.refuse_waiting(Refusal(503, SHUTTING_DOWN))
+        self._refuse_waiting(Refusal(503, SHUTTING_DOWN))
         for stream in list(self.streams):
             self._scheduler(stream).abort(stream.request, "shutdown")
             self._close(stream)
@@ -102,7 +126,7 @@ class Worker:
     def abandon(self, refusal: Refusal) -> None:
         """Send every client an error, when the worker's own thread cannot go on. Any thread may call this."""
         self.stopping = True
-        self.pool.refuse_waiting(refusal)
+        self._refuse_waiting(refusal)
         streams = list(self.streams)
         with suppress(queue.Empty):
             while True:
@@ -116,7 +140,7 @@ class Worker:
         if self._is_learning:
             return 0
         caches = self.memory.caches
-        if not self.streams and not any(cache.busy for cache in caches):
+        if not self.streams and not self._is_embedding and not any(cache.busy for cache in caches):
             return WRITER_SECONDS if self.pool.waiting else IDLE_SECONDS
         decoding = any(stream.request.status is Status.DECODING for stream in self.streams)
         return WRITER_SECONDS if not decoding and any(cache.writing for cache in caches) else 0
@@ -136,6 +160,8 @@ class Worker:
             self._forward(stream)
             if stream.request.status is Status.FINISHED:
                 self._close(stream)
+        if self.embeddings:
+            self.embeddings.step(schedulers)
         self.metrics.waiting.set(self.pool.waiting + sum(len(scheduler.waiting) for scheduler in schedulers))
         self.metrics.running.set(sum(len(scheduler.running) for scheduler in schedulers))
         self.metrics.cache_bytes.set(self.memory.cached)
@@ -147,7 +173,7 @@ class Worker:
         learners = {model: model.loaded.core.learner for model in self.pool.models if model.loaded}
         if not any(learners.values()):
             return
-        is_idle = not self.pool.is_in_use and not any(cache.busy for cache in self.memory.caches)
+        is_idle = not (self.pool.is_in_use or self._is_embedding or any(cache.busy for cache in self.memory.caches))
         spare = self.memory.free - self.memory.cached - self.pool.bytes_wanted
         for model, learner in learners.items():
             if learner is None:

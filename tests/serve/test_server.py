@@ -238,7 +238,7 @@ def schema_format(schema):
 @pytest.mark.parametrize(
     ("extra", "words"),
     [
-        ({"n": 2}, "'n'"),
+        ({"n": 99}, "'n'"),
         ({"adapters": "/some/path"}, "'adapters'"),
         ({"draft_model": "owner/name"}, "'draft_model'"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set"),

@@ -2,25 +2,18 @@
 
 import json
 import socket
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from types import SimpleNamespace
 
-import httpx
 import pytest
-import uvicorn
+from support.servers import in_process, stepping
 from support.tiny import agent
 
 from mlxspec._api import load_core
 from mlxspec._serve import streaming
 from mlxspec._serve.chat_request import Refusal
-from mlxspec._serve.guard import Guard
 from mlxspec._serve.models import ServedModel
 from mlxspec._serve.names import ModelNames
-from mlxspec._serve.routes import application
-from mlxspec._serve.server import HttpServer
 from mlxspec._serve.worker import ServerLimits, Worker
 
 ASK = [{"role": "user", "content": "Hi"}]
@@ -43,23 +36,8 @@ def server(load, tmp_path):
     for name in ("small", "large"):
         (tmp_path / name).mkdir()
     worker = Worker([ServedModel(str(tmp_path / name), load) for name in ("small", "large")], ServerLimits())
-    http_server = HttpServer(uvicorn.Config(application(worker, Guard("127.0.0.1")), log_config=None, lifespan="off"))
-    with socket.create_server(("127.0.0.1", 0)) as bound:
-        address = bound.getsockname()
-        thread = threading.Thread(target=http_server.run, args=[[bound]])
-        thread.start()
-        with httpx.Client(base_url=f"http://127.0.0.1:{address[1]}", trust_env=False, timeout=30) as http:
-            yield SimpleNamespace(worker=worker, http=http, address=address)
-        http_server.should_exit = True
-        thread.join()
-
-
-def stepping(server, work):
-    with ThreadPoolExecutor(1) as client:
-        outcome = client.submit(work)
-        while not outcome.done():
-            server.worker.step(0.01)
-        return outcome.result()
+    with in_process(worker) as served:
+        yield served
 
 
 def until(condition):

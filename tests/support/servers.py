@@ -1,15 +1,22 @@
-"""`mlxspec serve` as a process of its own, on loopback."""
+"""`mlxspec serve` on loopback, as a process of its own or with a worker that the test steps."""
 
 import os
 import re
 import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 import httpx
+import uvicorn
+
+from mlxspec._serve.guard import Guard
+from mlxspec._serve.routes import application
+from mlxspec._serve.server import HttpServer
 
 
 @contextmanager
@@ -28,6 +35,29 @@ def serving(model, folder, *flags):
         process.terminate()
         assert process.wait(20) == 0
     assert "Traceback" not in log.read_text() and "error:" not in log.read_text(), log.read_text()[-3000:]
+
+
+@contextmanager
+def in_process(worker):
+    http_server = HttpServer(uvicorn.Config(application(worker, Guard("127.0.0.1")), log_config=None, lifespan="off"))
+    with socket.create_server(("127.0.0.1", 0)) as bound:
+        address = bound.getsockname()
+        thread = threading.Thread(target=http_server.run, args=[[bound]])
+        thread.start()
+        try:
+            with httpx.Client(base_url=f"http://127.0.0.1:{address[1]}", trust_env=False, timeout=30) as http:
+                yield SimpleNamespace(worker=worker, http=http, address=address)
+        finally:
+            http_server.should_exit = True
+            thread.join()
+
+
+def stepping(server, work):
+    with ThreadPoolExecutor(1) as client:
+        outcome = client.submit(work)
+        while not outcome.done():
+            server.worker.step(0.01)
+        return outcome.result()
 
 
 def two_free_ports():
