@@ -88,7 +88,9 @@ class PromptEncoder:
     def encode(
         self, prompt: PromptInput, options: Options, context_length: int, tools: Sequence[Tool] = ()
     ) -> EncodedPrompt:
-        items: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        items: Any = prompt
+        if hasattr(items, "tolist"):
+            items = items.tolist()
         if isinstance(items, str) and self.has_template and not options.ignore_chat_template:
             items = [{"role": "user", "content": items}]
         if isinstance(items, str):
