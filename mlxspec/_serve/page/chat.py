@@ -22,6 +22,7 @@ from ..protocol import Writer
 from ..served_reply import ServedReply, Standing, open_reply, spelling
 
 SALT_PREFIX = "page:"
+LEARNED_FROM_OTHERS = (TokenOrigin.DRAFTER, TokenOrigin.EARLIER_REPLY)  # Under --learn, these may hold anyone's text.
 
 
 class PageBody(ChatBody):
@@ -51,12 +52,14 @@ class WatchedReply(ServedReply):
 
     @classmethod
     def open(cls, core: EngineCore, ask: ChatRequest) -> "WatchedReply":
+        if core.learner:  # It records no reply that has a salt. So `_guess` must keep others' text back instead.
+            del ask.options["cache_salt"]
         reply = open_reply(core, ask)
         trace = reply.request.stats.trace = Trace()
         return cls(reply.stream, preface=reply.preface, core=core, trace=trace)
 
     def _deliver_news(self) -> None:
-        if not self.trace.rounds:
+        if not self._rounds_sent:
             self._send_progress()
         chunks = list(self.stream.take())
         rounds = self.trace.rounds[self._rounds_sent :]
@@ -123,7 +126,8 @@ class WatchedReply(ServedReply):
         }
 
     def _guess(self, token: int, origin: TokenOrigin) -> str | None:
-        return spelling(self.core, token)["token"]
+        is_withheld = self.core.learner is not None and origin in LEARNED_FROM_OTHERS
+        return None if is_withheld else spelling(self.core, token)["token"]
 
 
 class PageWriter(Writer):

@@ -5,6 +5,7 @@ The HTTP thread reads it while the worker runs, so it takes only what the worker
 
 import time
 from collections.abc import Iterable
+from dataclasses import asdict
 
 import mlx.core as mx
 
@@ -65,7 +66,7 @@ def _loaded(core: EngineCore) -> Json:
     return {
         "drafters": [{"name": method.name, "bytes": method.size} for method in core.active_methods(options)],
         "reasons": core.prompts.has_template and core.prompts.template.family.reasoning is not None,
-        "learning": None,
+        "learning": core.learner and asdict(core.learner.report),
         "settings": {field: getattr(options, name) for field, name in SETTINGS.items()},
     }
 
