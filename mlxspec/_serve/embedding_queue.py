@@ -83,6 +83,7 @@ class EmbeddingQueue:
             if not job.future.done():
                 self._pass = self._pass or self._begin(job, is_shared)
                 if self._pass is None:
+                    self.jobs.rotate(-1)  # Another job's pass may need less.
                     return False
                 if (embeddings := next(self._pass)) is None:
                     return True

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, ConfigDict, Field
 
 from .._embedding.stored import StoredEmbedder
 from .._errors import MlxspecError
@@ -30,7 +30,7 @@ class EmbeddingsBody(BaseModel):
     input: str | list[Any]
     model: str | None = None  # There is one embedding model, and the reply names it.
     encoding_format: Literal["float", "base64"] | None = None
-    dimensions: Annotated[StrictInt, Field(ge=1)] | None = None
+    dimensions: Annotated[int, Field(ge=1)] | None = None
 
     @classmethod
     def parse(cls, data: bytes) -> Self:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from .._chat.events import Event, Reasoning, Text
+from .._chat.events import End, Event, Reasoning, Text
 from .._decode.request import Request, Status
 from .._engine.core import EngineCore
 from .._engine.stream import ReplyStream
-from .._errors import ContextLengthError, MlxspecError
+from .._errors import ContextLengthError, MlxspecError, log
 from .._options import Options
 from . import attachments
 from .chat_request import ChatRequest, Json, Refusal
@@ -27,6 +27,10 @@ USUAL_CHARACTERS_A_TOKEN = 6
 MARGIN = 2_000_000
 # A request may set a template's variables, but not the template, nor anything else that renders it.
 RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages", "conversations"}
+ONLY_THOUGHT = (
+    "A reply has no answer, since reasoning took all of its {} tokens. Allow more tokens, send "
+    'reasoning_effort "none", or serve with --thinking off.'
+)
 
 Delivery = Event | MlxspecError | Json  # JSON is a message of a stream that needs no writer.
 
@@ -72,6 +76,8 @@ class ServedReply:
                 if self.preface and not isinstance(event, Reasoning):
                     self.deliver(Text(self.preface))
                     self.preface = ""
+                if isinstance(event, End) and event.reason == "length" and event.thought == event.written:
+                    log.warning(ONLY_THOUGHT.format(event.written))
                 self.deliver(event)
 
 

@@ -111,6 +111,12 @@ def test_a_reply_that_fills_the_context_says_so(folder, engine):
     assert [served(small, max_tokens=limit)[1].context_full for limit in (2, 9)] == [False, True]
 
 
+def test_the_log_says_why_a_short_reply_has_no_answer(engine, notices):
+    assert served(engine, max_tokens=8, thinking_budget=2)[1].reason == "length" and "no answer" not in notices.text
+    reply, _ = served(engine, max_tokens=8)
+    assert reply.parts[1] == "" and "reasoning took all of its 8 tokens" in notices.text
+
+
 def test_tool_choice_none_keeps_the_prompt_and_forbids_the_call(engine):
     assert prompt_of(engine, tools=[TOOL], tool_choice="none") == prompt_of(engine, tools=[TOOL])
     reply, end = served(engine, tools=[TOOL], thinking_budget=1)
