@@ -29,9 +29,17 @@ def accepted_along(core: EngineCore, methods: list[DrafterSpec], prompt: list[in
     cache = core.target.make_cache()
     drafters = [method.start(tokens, cache) for method in methods]
     sampler = Sampler(core.defaults, core.target.vocab_size, tokens)
+    # Only an assistant reads the target's cache. For any other drafter, one pass gives all the states.
+    is_stepped = any(method.name == "assistant" for method in methods)
+    whole = {} if is_stepped else core.target.forward(mx.array([*prompt, *reply]), cache).hidden
+    observed = 0
     accepted = []
     for position in range(1, len(reply)):
-        hidden = core.target.forward(mx.array(tokens[cache.length : -1]), cache).hidden
+        new = slice(observed, len(tokens) - 1)
+        observed = new.stop
+        hidden = {tap: states[:, new] for tap, states in whole.items()}
+        if is_stepped:
+            hidden = core.target.forward(mx.array(tokens[new]), cache).hidden
         drafts = []
         for drafter in drafters:
             drafter.observe(hidden)
@@ -65,9 +73,10 @@ def main() -> None:
         config = LoadConfig(untuned=untuned)
         methods.append(with_drafter(core, resolve_drafter(name, config), config).methods[0])
 
+    writer = core.variant(methods[:1], method="auto", num_draft_tokens=2, max_tokens=args.max_tokens)
     by_category = defaultdict(list)
     for task in suite.tasks(core, suite.read(args.prompts, []), [0]):
-        reply = generate(core, task.tokens, max_tokens=args.max_tokens).tokens
+        reply = generate(writer, task.tokens).tokens
         by_category[task.category].append(accepted_along(core, methods, task.tokens, reply, args.depth))
     by_category["all"] = [each for own in by_category.values() for each in own]
 

@@ -99,7 +99,7 @@ def layout(method):
 
 @pytest.mark.parametrize("name", drafters(*ONE_OF_EACH_KIND))
 def test_each_kind_of_drafter_gains_acceptance_and_costs_no_more(pair, name, monkeypatch):
-    monkeypatch.setattr(tuning, "RATE", 0.1)
+    monkeypatch.setattr(tuning, "RATE", 0.15)
     monkeypatch.setattr(tuning, "WARM_UP_STEPS", 1)
     core, tuner = core_and_tuner(pair(name))
     conversations = replies(core, range(2))

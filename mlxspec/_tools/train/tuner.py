@@ -27,7 +27,10 @@ from .students import student_of
 from .study import study
 from .trainer import SHARPEN
 
-RATE = 2e-3  # This is the peak learning rate.
+# The peak learning rate is RATE / layers ** DEPTH_POWER, since the changes to a network's layers add up. The two were
+# set on a head of one layer and a draft model of thirty.
+RATE = 8e-3
+DEPTH_POWER = 0.75
 WARM_UP_STEPS = 10
 MOMENTUM = 0.9
 SQUARE_MOMENTUM = 0.99
@@ -44,6 +47,7 @@ class Tuner:
         self.steps = 0
         self._drafter = drafter
         self._tape = Tape()
+        self._peak_rate = RATE / len(getattr(student.network, "layers", [None])) ** DEPTH_POWER
         layers = student.tuned_layers()
         self._means = self._squares = difference.nothing(layers)  # These are Adam's averages of the gradients.
         self._learned: Tensors = {}
@@ -80,7 +84,7 @@ class Tuner:
         yield from self._tape.evaluate_gradients(by_layer)
         if not mx.isfinite(mx.stack([gradient.sum() for gradient in gradients.values()]).sum()):
             return  # A target's states may overflow, and one such batch would spoil every weight.
-        self._update(gradients, RATE * min((self.steps + 1) / WARM_UP_STEPS, 1.02 - progress, 1))
+        self._update(gradients, self._peak_rate * min((self.steps + 1) / WARM_UP_STEPS, 1.02 - progress, 1))
 
     def _update(self, gradients: Tensors, rate: float) -> None:
         """This is Adam. `mlx.optimizers` would change its state before the step is sure to end."""
