@@ -22,6 +22,7 @@ from mlx_lm.sample_utils import make_sampler
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
+from mlxspec._backends import tiles
 from mlxspec._chat.parser import OutputParser
 from mlxspec._chat.transcript import Transcript
 from mlxspec._checkpoint import language_model
@@ -208,7 +209,7 @@ class Run:
         methods = [head]
         if case.depth is None:
             # Its clock is the device's alone. That makes the run repeatable, and makes host reads look free.
-            calibration = Calibration(Setup(head.relative_cost, head.one_pass, tiled=True))
+            calibration = Calibration(Setup(head.relative_cost, head.one_pass, tiles.TILE_ROWS))
             policy = Controller(calibration, case.max_depth, clock=lambda: device.busy_seconds)
             methods.append(lookup.ngram(lookup.Replies()))
         self.decoder = Decoder(policy)

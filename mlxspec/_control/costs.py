@@ -22,10 +22,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._backends import tiles
+
 # The cost of a pass is piecewise linear in its rows, with a price per row between each two knots.
 KNOTS = np.array([1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 4096])
-# It also has a step after each of these. Metal multiplies 8 rows to a tile, and changes kernels after 16.
-STEPS = np.array([8, 16])
+# It also has a step after each of these. A tile of Metal's ends at one of them, and its kernel changes after the last.
+STEPS = np.array([tiles.TILE_ROWS, tiles.TENSOR_TILE_ROWS])
 
 MEASUREMENT_NOISE = 0.07  # The standard deviation of a timing, relative to it.
 STEP_TIME_DRIFT = 0.015  # The standard deviation of the change in a plain step's time in one round, relative to it.
@@ -72,7 +74,7 @@ class Setup:
 
     relative_cost: float  # The weights that one pass of the drafter reads, as a share of the target's.
     one_pass: bool = False  # Whether the drafter makes a whole draft in one pass, and not a token in each.
-    tiled: bool = False  # Whether the device works on tiles of rows, as Metal does.
+    tile_rows: int | None = None  # The device works on tiles of this many rows, if it has any.
 
 
 def _work_prior(setup: Setup) -> tuple[Work, Work]:
@@ -96,7 +98,7 @@ def _work_prior(setup: Setup) -> tuple[Work, Work]:
     )
 
 
-def _rows_prior(tiled: bool) -> tuple[np.ndarray, np.ndarray]:
+def _rows_prior(tile_rows: int | None) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the covariance of the prices of rows and of steps."""
     spans = len(KNOTS) - 1
     index = np.arange(spans)
@@ -104,13 +106,14 @@ def _rows_prior(tiled: bool) -> tuple[np.ndarray, np.ndarray]:
     together = 1 + np.exp(-np.abs(index[:, None] - index) / 2)
     mean = np.zeros(spans + len(STEPS))
     alone = np.zeros_like(mean)  # How far each price may stray by itself.
-    if tiled:
+    if tile_rows:
         # Rows 2 to 4 may each change the kernel. The rest of a tile is nearly free, unless it wakes more experts.
         mean[:spans] = 0.04
         mean[:3] = 0.15, 0.12, 0.1
         alone[:3] = 0.3, 0.2, 0.2
-        mean[spans:] = 0.5
-        alone[spans:] = 0.5
+        # Inside a tile, only attention changes its kernel.
+        mean[spans:] = np.where(tile_rows > STEPS, 0.05, 0.5)
+        alone[spans:] = np.where(tile_rows > STEPS, 0.2, 0.5)
         shared = 0.06
     else:
         mean[:spans] = 0.12
@@ -134,7 +137,7 @@ class Costs:
 
     def __init__(self, setup: Setup) -> None:
         work_mean, work_deviation = _work_prior(setup)
-        rows_mean, rows_covariance = _rows_prior(setup.tiled)
+        rows_mean, rows_covariance = _rows_prior(setup.tile_rows)
         self.mean = np.array([0.0, *work_mean, *rows_mean])
         self.prior = np.diag(np.square([0.0, *work_deviation, *np.zeros_like(rows_mean)]))
         self.prior[1 + FIRST_ROW_PRICE :, 1 + FIRST_ROW_PRICE :] = rows_covariance

@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from .._backends import tiles
 from .._chat.prompt import SLICE, EncodedPrompt, PromptEncoder, PromptInput
 from .._chat.rules import ReplyRules
 from .._chat.tools import NO_TOOLS, Toolset
@@ -246,7 +247,7 @@ class EngineCore:
     def calibration(self) -> Calibration:
         best = self.methods[0]
         subject = [self.target.backend.name, self.target.signature, best.name, best.identity]
-        setup = Setup(best.relative_cost, best.one_pass, tiled=mx.default_device() == mx.gpu)
+        setup = Setup(best.relative_cost, best.one_pass, tiles.rows_here())
         return Calibration(setup, subject if self.keeps_calibration else None)
 
     def sequences(self, options: Options) -> Callable[[], Sequence]:

@@ -203,7 +203,7 @@ def test_a_block_drafter_is_priced_by_the_pass():
         curve = simulated.STEPPED_CURVES["M2 Max, 4 bits"]
         replies = [simulated.Reply(curve, simulated.BLOCK, 0.8, seed, length=40) for seed in SEEDS]
         for reply in replies:
-            reply.controlled(Calibration(Setup(simulated.BLOCK.relative_cost, one_pass, tiled=True)))
+            reply.controlled(Calibration(Setup(simulated.BLOCK.relative_cost, one_pass, tile_rows=8)))
         lengths[one_pass] = np.mean([count for reply in replies for _, count in reply.plans if count])
     assert lengths[True] > 6 > lengths[False]
 
@@ -342,7 +342,7 @@ def test_a_batch_learns_whether_its_sequences_share_the_drafters_steps(seed):
     speedups = {}
     for joining in (0.05, 1.0):
         batch = simulated.Batch(simulated.FREE_ROWS, head, 0.75, seed, 4, joining, length=300)
-        speedups[joining] = batch.fixed(0) / batch.controlled(Calibration(Setup(head.relative_cost, tiled=True)))
+        speedups[joining] = batch.fixed(0) / batch.controlled(Calibration(Setup(head.relative_cost, tile_rows=8)))
     assert speedups[0.05] > 1.12 and speedups[1.0] > 0.95
 
 

@@ -147,7 +147,7 @@ class Reply:
         return min(map(self.fixed, range(self.head.max_depth + 1)))
 
     def calibration(self):
-        return Calibration(Setup(self.head.relative_cost, self.head.one_pass, tiled=True))
+        return Calibration(Setup(self.head.relative_cost, self.head.one_pass, tile_rows=8))
 
     def controlled(self, calibration=None, trees=False):
         """The cost of the reply under the controller, whose clock is noisy. `plans` gets each round's."""
