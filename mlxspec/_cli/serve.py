@@ -15,6 +15,7 @@ from .._config import LoadConfig
 from .._decoding import decode
 from .._errors import MlxspecError, as_flag, log
 from . import flags, mlx_lm_flags
+from .switches import Learn
 
 if TYPE_CHECKING:
     from .._embedding.embedder import Embedder
@@ -49,7 +50,7 @@ def _mention_sampling(core: "EngineCore") -> None:
         log.info(f"Unless a request says otherwise, sampling is the model's own: {' '.join(settings)}.")
 
 
-def _open(resolved: "Resolved", chat_template: str, plain_if_none: bool) -> "EngineCore":
+def _open(resolved: "Resolved", chat_template: str, plain_if_none: bool, learn: bool) -> "EngineCore":
     from .._engine.opening import open_core
 
     core = open_core(resolved)
@@ -63,6 +64,10 @@ def _open(resolved: "Resolved", chat_template: str, plain_if_none: bool) -> "Eng
         log.info(f"Requests take turns, so many are no faster than one: {core.target.capabilities.batching.reason}.")
     if not core.prompts.template.family.is_native:
         log.info("This model has no form of tool call that mlxspec knows, so the system prompt teaches it one.")
+    if learn:
+        from .._tools.learn.learner import start_learning
+
+        start_learning(core)
     return core
 
 
@@ -104,6 +109,7 @@ def serve(
     embedding_model: Annotated[
         str | None, Option(help="Also answer /v1/embeddings, with a model such as all-minilm-l6-v2.")
     ] = None,
+    learn: Learn = False,
     host: Annotated[str, Option(help="Address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="Port to listen on; 0 picks a free one.")] = 8080,
     api_key: Annotated[str | None, Option(help="Require this key of every request but /health.")] = None,
@@ -170,7 +176,7 @@ def serve(
     def served(config: LoadConfig) -> ServedModel:
         resolved = resolve(config, ranks=ranks)
         template = chat_template if config is each[0] else ""
-        load = partial(_open, resolved, template, use_default_chat_template)
+        load = partial(_open, resolved, template, use_default_chat_template, learn)
         return ServedModel.on_disk(config.model, load, resolved.folder, resolved.can_see)
 
     if ranks and ranks.rank() > 0:
