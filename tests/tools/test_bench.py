@@ -258,8 +258,9 @@ def test_a_case_names_its_models_and_marks_others_figures(cli, command, checkpoi
         assert all(figure["source"].startswith("https://") for figure in case.get("published", []))
     case = {"model": str(checkpoint("qwen3_5")), "method": "mtp", "published": cases.read("qwen-32b")["published"]}
     monkeypatch.setattr(cases, "read", lambda _: case)
-    out = cli("bench", "--case", "tiny", *command[5:], "--categories", "a", "--repeats", 1).out
-    assert "Model: qwen3_5" in out and "mtp" in out and out.index("Published by others") < out.index("17.74")
+    out = cli("bench", "--case", "tiny", *command[5:], "--categories", "a", "--repeats", 1, "--methods", "mtp:2").out
+    assert "Model: qwen3_5" in out and "Drafter: its own MTP head" in out
+    assert out.index("Published by others") < out.index("17.74")
 
 
 def test_padding_reaches_the_length_and_keeps_the_prompt(checkpoint):

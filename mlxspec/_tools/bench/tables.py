@@ -77,10 +77,11 @@ def opening(report: Report) -> list[tuple[str, str | None]]:
     for verdict in report["verdicts"]:
         section = _section_name(verdict["temp"], verdict["context"])
         speed = f"{section}: {_speed(report, verdict, PLAIN)} tokens/s plain"
+        drafter = " or ".join(dict.fromkeys(report["drafters"].values())) or "none"
         if best := verdict["best"]:
-            lines.append((f"Drafter: {report['drafters'][best]}", None))
+            drafter = report["drafters"][best]
             speed += f", {_speed(report, verdict, best)} with {best}"
-        lines += [(speed, None), (verdict["text"], verdict["command"])]
+        lines += [(f"Drafter: {drafter}", None), (speed, None), (verdict["text"], verdict["command"])]
     return lines + [(note, None) for note in report["notes"]]
 
 
