@@ -6,10 +6,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-from filelock import BaseFileLock, FileLock, Timeout
+from typing import TYPE_CHECKING
 
 from ._errors import MlxspecError
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 
 def require_absent(destination: Path) -> None:
@@ -17,8 +19,10 @@ def require_absent(destination: Path) -> None:
         raise MlxspecError(f"{destination} already exists, and is never overwritten. Remove it or choose another path.")
 
 
-def acquire_lock(path: Path, if_held: str) -> BaseFileLock:
+def acquire_lock(path: Path, if_held: str) -> "BaseFileLock":
     """Takes a lock between processes without waiting. `if_held` is the error's message when another has it."""
+    from filelock import FileLock, Timeout  # It brings asyncio, which `mlxspec list` should not wait for.
+
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path)

@@ -6,12 +6,10 @@ import platform
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import psutil
 
 
 def _cgroup(name: str) -> list[int]:
@@ -58,6 +56,8 @@ def chip() -> str:
 
 def is_on_mains() -> bool:
     """Whether it is plugged in, or has no battery."""
+    import psutil  # `mlxspec list` imports this module, and should not wait for that.
+
     with suppress(OSError):  # A container may show no power supply at all.
         if battery := psutil.sensors_battery():
             return battery.power_plugged is not False
@@ -76,6 +76,8 @@ def data_folder(name: str) -> Path:
 
 def describe() -> dict[str, Any]:
     """What a reader of a report needs to know about where it was made."""
+    from importlib.metadata import version
+
     system = f"macOS {platform.mac_ver()[0]}" if platform.mac_ver()[0] else platform.system()
     versions = {"python": platform.python_version(), **{name: version(name) for name in ("mlxspec", "mlx", "mlx-lm")}}
     device = "cpu" if mx.default_device() == mx.cpu else "gpu"

@@ -6,6 +6,7 @@ import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -69,6 +70,14 @@ def probed_once(tmp_path_factory):
     folder = tmp_path_factory.mktemp("probes")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("mlxspec._model.verdicts.folder", lambda: folder)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def conversions_unlisted():
+    """`list` shows what `convert` wrote. Tests share such folders, and the user must not see them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mlxspec._resolve.conversions.notes_folder", lambda: Path(os.devnull))
         yield
 
 

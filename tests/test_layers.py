@@ -21,7 +21,7 @@ LAYERS = [
 DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
 # Within a layer, only these imports are allowed.
 BESIDE = {("_cli", "_api"), ("_model", "_backends"), ("_tools", "_serve")}
-NETWORK = ("httpx", "requests", "socket", "urllib.request", "http.")
+NETWORK = ("huggingface_hub", "httpx", "requests", "socket", "urllib.request", "http.")
 
 
 def imports(source, package):
@@ -65,6 +65,4 @@ def test_every_package_has_a_layer():
 
 def test_the_engine_and_what_lies_below_it_cannot_reach_the_hub():
     below = [(file, name) for file, package, name in edges() if DEPTH.get(package, len(LAYERS)) >= DEPTH["_engine"]]
-    of_the_hub = {name for _, name in below if name.startswith("huggingface_hub")}
-    assert of_the_hub and all("safetensors" in name.lower() for name in of_the_hub)  # These parse a local file.
     assert [(file, name) for file, name in below if name.startswith(NETWORK)] == []

@@ -1,18 +1,17 @@
 """Reading a checkpoint's files, with an error that says what is wrong with them."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from huggingface_hub import parse_local_safetensors_file_metadata
-from huggingface_hub.errors import SafetensorsParsingError
-from huggingface_hub.utils import SafetensorsFileMetadata
 
 from .._errors import MlxspecError, brief
 from . import layout
 
 LENGTH_BYTES = 8  # A safetensors file starts with the length of its header, in this many bytes.
+MAX_HEADER_BYTES = 100_000_000  # The format allows no more.
 # Weights that mlxspec writes in a layout of its own carry their version in this metadata key.
 FORMAT_KEY = "mlxspec_format"
 FORMAT_VERSION = 1
@@ -40,23 +39,49 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
     return config
 
 
-def header(path: Path) -> SafetensorsFileMetadata:
+@dataclass(frozen=True)
+class StoredTensor:
+    dtype: str
+    shape: list[int]
+    data_offsets: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class SafetensorsHeader:
+    """The Hub client has a parser too, but importing it takes longer than all the rest of `mlxspec list`."""
+
+    tensors: dict[str, StoredTensor]
+    metadata: dict[str, str]
+
+    @classmethod
+    def parse(cls, data: bytes) -> "SafetensorsHeader":
+        entries = json.loads(data)
+        metadata = dict(entries.pop("__metadata__", None) or {})  # MLX writes null where there is none.
+        tensors = {
+            name: StoredTensor(entry["dtype"], list(entry["shape"]), tuple(entry["data_offsets"]))
+            for name, entry in entries.items()
+        }
+        return cls(tensors, metadata)
+
+
+def header(path: Path) -> SafetensorsHeader:
     """Returns a safetensors file's header, after checking that the file is as long as the header says."""
     try:
         with path.open("rb") as file:
             start = file.read(LENGTH_BYTES)
+            length = int.from_bytes(start, "little")
+            data = file.read(length) if length <= MAX_HEADER_BYTES else b""
         if start == b"version ":
             raise MlxspecError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
         if start.startswith(b"GGUF"):
             raise MlxspecError(f"{path} is a GGUF file. {GGUF_REMEDY}")
-        parsed = parse_local_safetensors_file_metadata(path)
+        parsed = SafetensorsHeader.parse(data)
         data_bytes = max((tensor.data_offsets[1] for tensor in parsed.tensors.values()), default=0)
-        expected = LENGTH_BYTES + int.from_bytes(start, "little") + data_bytes
+        expected = LENGTH_BYTES + length + data_bytes
         actual = path.stat().st_size
-        parsed.metadata = dict(parsed.metadata or {})  # MLX writes null where there is none.
     except MlxspecError:
         raise
-    except (SafetensorsParsingError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise MlxspecError(f"{path} is damaged or incomplete. Delete it and download it again.") from error
     if actual < expected:
         raise MlxspecError(f"{path} is incomplete: {actual:,} of {expected:,} bytes. Delete it and download it again.")

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from .._errors import MlxspecError, brief
 
@@ -32,6 +31,8 @@ class _Tensor:
     strides: tuple[int, ...]
 
     def read(self, data: bytes) -> mx.array:
+        import numpy as np  # `mlxspec list` needs only the files' names, and should not wait for this.
+
         flat = np.frombuffer(data, STORAGES[self.kind])
         last = self.offset + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         size = int(np.prod(self.shape, dtype=object))

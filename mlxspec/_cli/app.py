@@ -1,106 +1,27 @@
-"""The `mlxspec` command. Only the chosen command's module is imported, and the engine only when it runs."""
+"""The `mlxspec` command. Each command imports the engine when it runs, so that help and usage errors are quick."""
 
 import logging
 import os
-import re
 import signal
 import sys
 from importlib import import_module
-from typing import Annotated, Any
 
-import typer
-from typer.core import TyperCommand
-
-from .. import __version__
 from .._errors import GpuTimeoutError, MlxspecError, as_flag, brief, is_gpu_timeout, log
 from .._signals import ending_signals
 from . import terminal
 
-# Each command has its module and function, and its line in `mlxspec --help`.
-COMMANDS = {
-    "run": ("run", "run", "Chat with a model, or ask it one question."),
-    "serve": ("serve", "serve", "Serve models to apps, in OpenAI's and Anthropic's protocols."),
-    "launch": ("launch", "launch", "Start a coding agent on a local model."),
-    "plan": ("plan", "plan", "Say which models fit a Mac, and how fast they should run."),
-    "pull": ("run", "pull", "Download a model and its drafter."),
-    "list": ("listing", "list_models", "Show the models on disk."),
-    "generate": ("generate", "generate", "Answer one prompt, with mlx-lm's flags."),
-    "chat": ("chat", "chat", "Chat, with mlx-lm's flags."),
-    "convert": ("convert", "convert", "Convert or quantize a checkpoint."),
-    "add-head": ("convert", "add_head", "Give a conversion its MTP head back."),
-    "check": ("check", "check", "Test a model and its drafter, or this machine."),
-    "bench": ("bench", "bench", "Measure the gain from drafting."),
-    "train": ("train", "train", "Tune a drafter, or train a new one."),
-    "cache": ("cache", "cache", "Show what mlxspec has stored, or clear cached prompts."),
-}
-TAKE_A_MODEL = ("serve", "plan", "generate", "chat", "convert", "add-head", "check", "bench", "train")
-# Ollama has these.
-ELSEWHERE = {
-    "ls": "`mlxspec list` shows the models on disk.",
-    "show": "`mlxspec plan MODEL` shows a model's sizes, context and drafters.",
-    "ps": "Nothing runs in the background. A server that you started shows its models at its own address.",
-    "stop": "Nothing runs in the background. Ctrl-C stops a server, and --idle-unload frees its memory.",
-}
+# These parse their own arguments, since typer and the pydantic that it imports would double their time.
+QUICK = {"list": "listing", "rm": "remove"}
 
 
-class _CommandWithModel(TyperCommand):
-    """It takes `MODEL` for `--model MODEL`, as `run` does."""
+def _dispatch(arguments: list[str]) -> None:
+    chosen = next((argument for argument in arguments if not argument.startswith("-")), None)
+    if chosen in QUICK and chosen == arguments[0]:
+        import_module(f".{QUICK[chosen]}", __package__).main(arguments[1:])
+        sys.exit(0)
+    from .commands import application, in_our_spelling
 
-    allow_extra_args = True
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        given, names, _ = self.make_parser(ctx).parse_args(list(args))
-        option = next(parameter for parameter in self.params if "--model" in parameter.opts)
-        if not option.multiple and len(names) + (option.name in given) > 1:
-            raise MlxspecError(f"`{self.name}` takes one model, and {names[-1]!r} is a word too many. See its --help.")
-        return super().parse_args(ctx, [*(f"--model={name}" for name in names), *args])
-
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[MODEL]", *super().collect_usage_pieces(ctx)]
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"mlxspec {__version__}")
-        raise typer.Exit
-
-
-def _top(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    """Make a language model write faster on MLX without changing what it writes."""
-
-
-def application(chosen: str | None) -> typer.Typer:
-    """Commands other than the chosen one are there only to be listed."""
-    if chosen in ELSEWHERE:
-        raise MlxspecError(f"There is no command `{chosen}`. {ELSEWHERE[chosen]}")
-    app = typer.Typer(
-        callback=_top,
-        add_completion=False,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    for name, (module_name, function, summary) in COMMANDS.items():
-        if name != chosen:
-            app.command(name, help=summary)(lambda: None)
-            continue
-        module = import_module(f".{module_name}", __package__)
-        kind = _CommandWithModel if name in TAKE_A_MODEL else None
-        settings = module.PARSING if name == "launch" else None
-        app.command(name, cls=kind, short_help=summary, context_settings=settings)(getattr(module, function))
-    return app
-
-
-def in_our_spelling(arguments: list[str]) -> list[str]:
-    """mlx-lm takes `--extra-eos-token a b`, and its server has a second name for a flag, too long for our help."""
-    result: list[str] = []
-    for argument in arguments:
-        if result[-2:-1] == ["--extra-eos-token"] and not argument.startswith("-"):
-            result.append("--extra-eos-token")
-        result.append(re.sub(r"^--chat-template-args(?==|$)", "--chat-template-config", argument))
-    return result
+    application(chosen)(in_our_spelling(arguments), prog_name="mlxspec")
 
 
 def run(arguments: list[str]) -> None:
@@ -109,8 +30,9 @@ def run(arguments: list[str]) -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        chosen = next((argument for argument in arguments if not argument.startswith("-")), None)
-        application(chosen)(in_our_spelling(arguments), prog_name="mlxspec")
+        _dispatch(arguments)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except MlxspecError as error:
         sys.exit(_failed(error.spelled(as_flag)))
     except OSError as error:

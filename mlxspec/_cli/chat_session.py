@@ -140,7 +140,7 @@ class ChatSession:
             if self._unanswered:
                 self.attached = []
             self._unanswered = None
-            self.last = shown[-1].result or self._conversation.reply._result()
+            self.last = shown[-1].result or self._conversation.reply.result()
         self.keep()
         if not shown or not shown[-1].result:
             tell("Stopped.")

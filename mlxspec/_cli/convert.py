@@ -2,9 +2,11 @@
 
 import os
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
+from rich.filesize import decimal
 from typer import Option
 
 from .._errors import MlxspecError, log
@@ -59,6 +61,18 @@ def convert(
             recipe=quant_predicate,
             dequantize=dequantize,
         )
+    _say_what_next(destination)
+
+
+def _say_what_next(folder: Path) -> None:
+    from .._checkpoint import files
+    from .._resolve import conversions, inventory, listing
+
+    with suppress(OSError):  # `list` then leaves it out, and nothing else changes.
+        conversions.remember(folder)
+    copy = inventory.Copy(str(folder), folder, inventory.OWN_FOLDER, files.read_config(folder, str(folder)))
+    words = [str(folder)] if inventory.is_model(copy) else ["MODEL", "--draft-model", str(folder)]
+    log.info(f"It takes {decimal(listing.size(folder))}. To use it: {shlex.join(['mlxspec', 'run', *words])}")
 
 
 def add_head(

@@ -11,7 +11,6 @@ from typer import Context, Option
 from .._config import LoadConfig
 from .._errors import MlxspecError, as_flag
 from .._options import RECOMMENDED, Options
-from .switches import Json as Json
 
 DEFAULT_MODEL = "mlx-community/Llama-3.2-3B-Instruct-4bit"  # It is mlx-lm's default too.
 ALIASES = {"max_tokens": ["-m"]}
@@ -87,6 +86,13 @@ def foremost(group: list[inspect.Parameter], *names: str) -> list[inspect.Parame
         kind, option = get_args(flag.annotation)
         moved.append(_flag(None, flag.name, kind, flag.default, option.help, *option.param_decls))
     return moved + without(group, *names)
+
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead of text.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Download without asking.")]
+Learn = Annotated[
+    bool, Option("--learn", help="Keep conversations on disk, and tune the drafter on them while idle and plugged in.")
+]
 
 
 def with_flags(*groups: list[inspect.Parameter]) -> Callable[[Callable[..., None]], Callable[..., None]]:

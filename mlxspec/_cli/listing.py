@@ -1,17 +1,21 @@
 """`mlxspec list`."""
 
 import json
+import shlex
+from argparse import ArgumentParser
 from typing import Any
 
 from rich.filesize import decimal
 
-from . import flags, terminal
+from .._resolve import listing
+from . import terminal
 
 
-def list_models(as_json: flags.Json = False) -> None:
-    """Show the models on disk, each with its drafter or the command that gets one."""
-    from .._resolve import listing
-
+def main(arguments: list[str]) -> None:
+    about = "Show the models on disk, each with its drafter or the command that gets one."
+    parser = ArgumentParser("mlxspec list", description=about, allow_abbrev=False)
+    parser.add_argument("--json", action="store_true", help="Print one JSON object instead of text.")
+    as_json = parser.parse_args(arguments).json
     report = listing.report()
     if as_json:
         print(json.dumps(report))
@@ -26,6 +30,13 @@ def list_models(as_json: flags.Json = False) -> None:
         print("There are no models on disk yet. `mlxspec plan` says what is worth running on this machine.")
     if report["heads"]:
         terminal.table("Draft heads on disk", ["Head", "Bits", "Size", "Where"], [*map(_cells, report["heads"])])
+    if report["total_bytes"]:
+        print(f"{decimal(report['total_bytes'])} in all.")
+    for row in report["models"]:
+        if row["replaced_by"]:
+            command = shlex.join(["mlxspec", "rm", row["name"]])
+            spare = f"{row['name']} is no longer needed, since {row['replaced_by']} runs without it."
+            print(terminal.inert(f"{spare} To free {decimal(row['bytes'])}: {command}"))
     if report["gguf"]:
         print(f"LM Studio's GGUF models ({len(report['gguf'])}) are left out, since MLX needs safetensors.")
 

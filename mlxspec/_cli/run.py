@@ -9,7 +9,7 @@ from typer import Argument, Option
 from .._config import LoadConfig
 from .._errors import MlxspecError, log
 from . import chat, documents, flags, generate, questions, saved_chats
-from .switches import Json, Learn, Yes
+from .flags import Json, Learn, Yes
 
 MODEL_HELP = "A short name such as qwen3.6-27b, a Hub id or a folder."
 SHARED = [*flags.without(flags.MODELS, "model"), *flags.CONVERSATION, *flags.CACHE]

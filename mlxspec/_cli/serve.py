@@ -15,7 +15,7 @@ from .._config import LoadConfig
 from .._decoding import decode
 from .._errors import MlxspecError, as_flag, log
 from . import flags, mlx_lm_flags
-from .switches import Learn
+from .flags import Learn
 
 if TYPE_CHECKING:
     from .._embedding.embedder import Embedder
@@ -80,6 +80,17 @@ def _embedder(name: str, config: LoadConfig) -> "Embedder":
     return Embedder(resolve_embedder(name), choose(config.backend))
 
 
+def _unnamed_model() -> str:
+    """mlx-lm's default is taken if it is on disk, or nothing else is. Ranks must agree, whatever their disks hold."""
+    from .._engine.distributed import sharded
+    from .._resolve import listing
+
+    on_disk = None if sharded.group() else listing.likeliest_model(preferred=flags.DEFAULT_MODEL)
+    model = on_disk or flags.DEFAULT_MODEL
+    log.info(f"No model was named, so {model} is served. `mlxspec serve MODEL` serves another.")
+    return model
+
+
 def _each_models_config(config: LoadConfig, models: list[str], drafters: list[str]) -> list[LoadConfig]:
     """Drafters go with the models in order. An adapter is the first model's."""
     if len(models) == 1:
@@ -101,8 +112,9 @@ def _each_models_config(config: LoadConfig, models: list[str], drafters: list[st
 def serve(
     config: LoadConfig,
     model: Annotated[
-        list[str], Option(help="Short name, Hub id or folder. Repeat it to serve several, each loaded on demand.")
-    ] = [flags.DEFAULT_MODEL],  # noqa: B006
+        list[str] | None,
+        Option(help="Short name, Hub id or folder; by default, one on disk. Repeat it to serve several, on demand."),
+    ] = None,
     draft_model: Annotated[
         list[str] | None, Option("--draft-model", "-md", help="A drafter for each --model, in order, or auto.")
     ] = None,
@@ -149,7 +161,7 @@ def serve(
     if disk_bytes is not None and prompt_cache_dir is None:
         raise MlxspecError("--prompt-cache-disk-bytes needs a folder. Give one as --prompt-cache-dir.")
     chat_template = _template(chat_template) if chat_template else ""
-    model = list(dict.fromkeys(model))
+    model = list(dict.fromkeys(model or [_unnamed_model()]))
     each = _each_models_config(config, model, draft_model or [])
     log.setLevel(log_level.upper())
     from .._engine.batching import CacheSettings

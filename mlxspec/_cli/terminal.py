@@ -100,7 +100,9 @@ def table(title: str, header: list[str], rows: list[list[str]]) -> None:
     grid = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for row in rows:
         grid.add_row(*(Text(inert(cell)) for cell in row))
-    Console(width=10_000, highlight=False).print(Text(inert(title), "bold"), grid, "", sep="\n")
+    Console(width=10_000, highlight=False, markup=False, emoji=False).print(
+        Text(inert(title), "bold"), grid, "", sep="\n"
+    )
 
 
 def show(chunk: "Chunk", colour: bool) -> None:

@@ -11,7 +11,7 @@ from .._errors import MlxspecError, brief
 from .._model.config import Config
 from .._model.parts import final_norm
 from .._views import view
-from . import lookup
+from . import kinds, lookup
 from .assistant.drafter import ASSISTANT
 from .block import kinds as block_kinds
 from .block.drafter import BLOCK_FORMATS
@@ -23,13 +23,14 @@ from .medusa.drafter import MEDUSA
 from .mtp.drafter import MTP
 
 LOOKUPS = {"ngram": lookup.ngram, "suffix": lookup.suffix}  # These need no weights, so every engine has them.
-# A checkpoint belongs to the first of these that recognises it.
+# `kinds.py` tells which of these a checkpoint holds.
 HEAD_FORMATS = [MTP, ASSISTANT, MEDUSA, *BLOCK_FORMATS, PEAGLE, EAGLE3, EAGLE]
 
 
 def format_of(config: Config, names: set[str] | None = None) -> HeadFormat | None:
     """Returns None for a language model."""
-    return next((kind for kind in HEAD_FORMATS if kind.recognises(config, names or set())), None)
+    name = kinds.kind_of(config, names or ())
+    return next((kind for kind in HEAD_FORMATS if kind.name == name), None)
 
 
 def _has_block_tensors(config: Config, shards: list[Path]) -> bool:

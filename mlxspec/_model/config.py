@@ -19,6 +19,11 @@ def text_config(config: Config) -> Config:
     return {**config, **(inner if isinstance(inner, dict) else vars(inner))}
 
 
+def flat_config(config: Config) -> Config:
+    """A draft head's settings. The `speculators` library and DFlash nest part of them."""
+    return {**config, **(config.get("transformer_layer_config") or {}), **(config.get("dflash_config") or {})}
+
+
 def attention_heads(config: Config) -> int | None:
     text = text_config(config)
     return next((text[key] for key in HEAD_KEYS if isinstance(text.get(key), int)), None)

@@ -4,14 +4,14 @@ import shlex
 from collections.abc import Collection
 from pathlib import Path
 
-from .._drafters.mtp import files as mtp_files
+from .._drafters.mtp import layout as mtp_layout
 from .._model.config import Config
 from . import catalogue
 
 
 def lost_head(name: str, folder: Path | None, config: Config) -> str | None:
     """Says how to get back the MTP head of a model whose original has one."""
-    if not mtp_files.declares_head(config):
+    if not mtp_layout.declares_head(config):
         return None
     if folder is None:
         return "mlx_lm.load drops the MTP head. Give mlxspec the model's folder or Hub id instead."

@@ -4,13 +4,11 @@ import difflib
 import os
 import re
 import tomllib
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
-
-from huggingface_hub import ModelCard
-from yaml import YAMLError
 
 from .._errors import MlxspecError
 from .._machine import data_folder
@@ -106,6 +104,7 @@ def original(name: str) -> str:
     return short.entry["id"] if short else name
 
 
+@cache
 def _stem(name: str) -> str:
     unpinned = name if Path(name).is_absolute() else name.partition("@")[0]
     return Path(unpinned).name.lower().replace("_", "-").removeprefix("meta-")
@@ -118,8 +117,10 @@ def by_id(name: str) -> Entry | None:
 
 def by_name(name: str) -> Entry | None:
     """Returns the entry of which `name` is the original or a conversion, such as mlx-community/Qwen3.6-27B-4bit."""
+    stem = _stem(name)
     for entry in entries():
-        if re.fullmatch(re.escape(_stem(entry["id"])) + _CONVERSION, _stem(name)):
+        original = _stem(entry["id"])
+        if stem.startswith(original) and re.fullmatch(_CONVERSION, stem.removeprefix(original)):
             return entry
     return None
 
@@ -173,12 +174,17 @@ def of_model(name: str, folder: Path | None) -> Entry | None:
 
 def _base_model(card: Path) -> str | None:
     """Returns the Hub id that a model card gives as its first `base_model`. The card is only a hint, and may be bad."""
-    try:
+    content = ""
+    with suppress(OSError):
         content = card.read_text(encoding="utf-8-sig", errors="replace")
-        if not content.lstrip().startswith("---"):  # The Hub client would warn that there is no metadata.
-            return None
-        base = ModelCard(content, ignore_metadata_errors=True).data.get("base_model")
-    except (OSError, YAMLError, ValueError, TypeError, AttributeError, RecursionError):
+    metadata = re.match(r"\s*---\s*\n(.*?)\n---", content, re.DOTALL)
+    if not metadata or "base_model" not in metadata[1]:
+        return None
+    import yaml
+
+    try:
+        base = yaml.safe_load(metadata[1]).get("base_model")
+    except (yaml.YAMLError, ValueError, TypeError, AttributeError, RecursionError):
         return None
     if isinstance(base, list) and base:
         base = base[0]

@@ -7,11 +7,10 @@ from typing import Any
 
 from .._checkpoint import files
 from .._drafters import trained
-from .._drafters.heads.layers import flat_config
-from .._drafters.mtp import files as mtp_files
+from .._drafters.mtp import layout as mtp_layout
 from .._errors import MlxspecError
-from .._model.config import Config, text_config
-from . import catalogue, hub, inventory
+from .._model.config import Config, flat_config, text_config
+from . import catalogue, hub_cache, inventory
 
 ON_THE_HUB = "on the Hub"
 TUNED_HERE = "tuned here"
@@ -46,7 +45,7 @@ def on_disk(method: str, name: str, folder: Path, where: str = "on disk") -> Kno
 def has_own_head(folder: Path, config: Config) -> bool:
     """One that cannot be read counts too, so that loading says what is wrong with it."""
     try:
-        return mtp_files.find(folder, str(folder), config, inventory.added_head_path(str(folder))) is not None
+        return mtp_layout.has_head(folder, config, inventory.added_head_path(str(folder)))
     except MlxspecError:
         return True
 
@@ -59,7 +58,7 @@ def _listed(drafter: dict[str, Any]) -> KnownDrafter:
     with suppress(MlxspecError):
         if (entry := catalogue.by_name(name)) and (copies := inventory.usable_copies(entry)):
             return on_disk(method, copies[0].name, copies[0].folder)
-        if (folder := hub.cached(name)) and inventory.is_whole_drafter(folder):
+        if (folder := hub_cache.cached(name)) and inventory.is_whole_drafter(folder):
             return on_disk(method, name, folder)
     return KnownDrafter(method, name, ON_THE_HUB, int(drafter["gb"] * 1e9) if "gb" in drafter else None)
 
@@ -83,7 +82,7 @@ def ranked(name: str, folder: Path | None, config: Config, has_head: bool) -> li
     found = []
     if has_head:
         found.append(OWN_HEAD)
-    elif mtp_files.declares_head(config):
+    elif mtp_layout.declares_head(config):
         found.append(LOST_HEAD)
     methods: list[str] = []
     if entry := catalogue.of_model(name, folder):

@@ -15,7 +15,7 @@ from .._drafters.stored_difference import StoredDifference, is_difference
 from .._errors import MlxspecError, OptionError, log, silenced
 from .._model.config import Config
 from .._options import METHODS
-from . import advice, catalogue, drafters, hub, inventory, sources
+from . import advice, catalogue, drafters, hub, hub_cache, inventory, sources
 from .drafters import LOOKUP, KnownDrafter
 from .fit.fit import Fit
 from .supply import Step, Supply
@@ -64,9 +64,9 @@ def named(drafter: Any, config: LoadConfig, is_base: bool = False) -> Drafting:
         return Drafting("the given drafter", LocalDrafter("the given drafter", drafter))
     name = os.fspath(drafter)
     path = catalogue.shipped(name)
-    if hub.is_local(path):
+    if hub_cache.is_local(path):
         is_head_file = path.endswith(".safetensors")
-        supply = Supply(name, Path(path).expanduser() if is_head_file else hub.local_folder(path), {})
+        supply = Supply(name, Path(path).expanduser() if is_head_file else hub_cache.local_folder(path), {})
     else:
         supply = sources.drafter(name, config.method, config.trust_remote_code)
     if is_difference(stored := supply.config or _config_in(supply.folder)):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from .._checkpoint import layout
 from .._embedding.stored import StoredEmbedder, require_supported
 from .._errors import MlxspecError
-from . import catalogue, hub
+from . import catalogue, hub, hub_cache
 from .supply import Supply, find
 
 PIPELINE_FILES = ("modules.json", layout.POOLING)
@@ -21,9 +21,9 @@ def find_embedder(name: str) -> Supply:
 def resolve_embedder(name: str) -> StoredEmbedder:
     supply = find_embedder(name)
     folder = supply.get()
-    if not hub.is_local(name) and not all(any(folder.glob(pattern)) for pattern in PIPELINE_FILES):
+    if not hub_cache.is_local(name) and not all(any(folder.glob(pattern)) for pattern in PIPELINE_FILES):
         # transformers leaves a model in the cache without these. If they cannot be had, opening it says so.
         with suppress(MlxspecError):
-            listing = hub.listing(f"{hub.split(supply.name)[0]}@{folder.name}")
+            listing = hub.listing(f"{hub_cache.split(supply.name)[0]}@{folder.name}")
             listing.download(listing.small_files())
     return StoredEmbedder(supply.name, folder)

@@ -1,11 +1,7 @@
-"""The Hub's repositories and its cache on this disk.
-
-A Hub id is `owner/name`, or `owner/name@revision` for a branch, a tag or a commit.
-"""
+"""The Hub's repositories: what they hold, and downloading it."""
 
 import errno
 import glob
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,29 +16,12 @@ from .._checkpoint import files, layout
 from .._errors import MlxspecError, brief, log
 from .._files import write_text
 from . import catalogue, transfer
+from .hub_cache import cached, cached_commit, ref_of, split, storage_of
 
 
 class _NoBar(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "disable": True})
-
-
-def split(name: str) -> tuple[str, str]:
-    """Returns a Hub id's repository and revision."""
-    repo, _, revision = name.partition("@")
-    return repo, revision or constants.DEFAULT_REVISION
-
-
-def is_local(name: str) -> bool:
-    """Whether `name` means a path. A path that is not there is an error, never a Hub id."""
-    if name and os.path.exists(os.path.expanduser(name)):
-        return True
-    if name.lower().endswith(".gguf"):
-        raise MlxspecError(f"{name} is a GGUF file. {files.GGUF_REMEDY}")
-    repo, _ = split(name)
-    if not repo or repo.startswith(("/", ".", "~")) or repo.count("/") > 1:
-        raise MlxspecError(f"There is no folder {name!r}. Give a model's folder, or a Hub id such as owner/name.")
-    return False
 
 
 def _status(error: BaseException | None) -> int | None:
@@ -97,45 +76,6 @@ def explained(name: str) -> Iterator[None]:
         raise MlxspecError(message) from error
 
 
-def _cache() -> Path:
-    return Path(constants.HF_HUB_CACHE).expanduser().resolve()
-
-
-def _storage(name: str) -> Path:
-    """Returns the repository's folder in the Hub client's cache."""
-    repo, _ = split(name)
-    return _cache() / f"models--{repo.replace('/', '--')}"
-
-
-def _repo_in(storage: Path) -> str:
-    return storage.name.removeprefix("models--").replace("--", "/")
-
-
-def known_as(name: str) -> str:
-    """Returns the repository whose snapshot in the cache is at this path, and any other name as it is."""
-    path = Path(name)
-    is_snapshot = path.match("models--*/snapshots/*") and path.parents[2] == _cache()
-    return _repo_in(path.parents[1]) if is_snapshot else name
-
-
-def cached_names() -> list[str]:
-    """Returns the Hub ids in the cache. A repository that is there only at other revisions has one for each commit."""
-    names = []
-    for storage in sorted(_cache().glob("models--*/")):
-        repo = _repo_in(storage)
-        if _ref(repo).exists():
-            names.append(repo)
-        else:
-            names += [f"{repo}@{snapshot.name}" for snapshot in sorted(storage.glob("snapshots/*/"))]
-    return names
-
-
-def _ref(name: str) -> Path:
-    """Returns the file in which the Hub client notes the commit that a revision means when it is offline."""
-    _, revision = split(name)
-    return _storage(name) / "refs" / revision
-
-
 @dataclass(frozen=True)
 class Listing:
     """The files of a repository at one commit, so that a push during a download cannot mix two versions."""
@@ -152,7 +92,7 @@ class Listing:
 
     @property
     def folder(self) -> Path:
-        return _storage(self.name) / "snapshots" / self.commit
+        return storage_of(self.name) / "snapshots" / self.commit
 
     def url(self, file: str) -> str:
         return hf_hub_url(self.repo, file, revision=self.commit)
@@ -182,7 +122,7 @@ class Listing:
     def preview(self, patterns: list[str]) -> Path:
         """Downloads the small files that match. An older commit may have the weights, so it stays the offline one."""
         self.download(layout.matching(self.sizes, patterns))
-        if _cached_commit(self.name) is None:
+        if cached_commit(self.name) is None:
             self.use_offline()
         return self.folder
 
@@ -193,7 +133,7 @@ class Listing:
     def _download(self, names: list[str], quiet: bool) -> Path:
         if not self._absent(names):  # A cache that has everything may be read-only.
             return self.folder
-        storage = _storage(self.name)
+        storage = storage_of(self.name)
         # Small files have a lock of their own, so that they do not wait for another process's weights.
         lock = storage.parent / ".locks" / storage.name / ("mlxspec-small.lock" if quiet else "mlxspec.lock")
         with explained(self.name):
@@ -215,7 +155,7 @@ class Listing:
         """A file that an earlier commit shares is in the cache already, and two equal files are fetched once."""
         planned = self._snapshot_download(names, dry_run=True)
         by_blob = {self.blob_ids[file.filename]: file.filename for file in planned if file.will_download}
-        blobs = _storage(self.name) / "blobs"
+        blobs = storage_of(self.name) / "blobs"
         return [
             transfer.Download(
                 self.url(name), self.sizes[name], self.hashes[name], blobs / f"{blob_id}.mlxspec.incomplete"
@@ -234,9 +174,9 @@ class Listing:
 
     def use_offline(self) -> None:
         """Makes this commit the one that the revision means offline, for mlx-lm too. The cache may be read-only."""
-        if not self.commit.startswith(split(self.name)[1]) and _cached_commit(self.name) != self.commit:
+        if not self.commit.startswith(split(self.name)[1]) and cached_commit(self.name) != self.commit:
             with suppress(OSError):
-                write_text(_ref(self.name), self.commit)
+                write_text(ref_of(self.name), self.commit)
 
 
 def listing(name: str) -> Listing:
@@ -251,26 +191,6 @@ def listing(name: str) -> Listing:
     blob_ids = {entry.path: entry.blob_id for entry in entries}
     hashes = blob_ids | {entry.path: entry.lfs.sha256 for entry in entries if entry.lfs}
     return Listing(name, commit, sizes, blob_ids, hashes)
-
-
-def _cached_commit(name: str) -> str | None:
-    return _ref(name).read_text().strip() if _ref(name).is_file() else None
-
-
-def cached(name: str) -> Path | None:
-    """Returns the folder of a Hub id in the cache, with no network. Its download may be unfinished."""
-    snapshots = sorted(_storage(name).glob("snapshots/*/"), key=os.path.getmtime, reverse=True)
-    commit = _cached_commit(name) or split(name)[1]
-    folder = next((snapshot for snapshot in snapshots if snapshot.name.startswith(commit)), None)
-    if "@" in name or not _ref(name).exists() or (folder and files.is_complete(folder)):
-        return folder
-    # Any tool that reads one file of a newer commit moves the ref there, away from the weights.
-    named = {ref.read_text().strip() for ref in _storage(name).glob("refs/**/*") if ref.is_file()}
-    for snapshot in snapshots:
-        if snapshot.name not in named and files.is_complete(snapshot):
-            log.info(f"The newest commit of {name} is not in the cache, so commit {snapshot.name[:8]} is used.")
-            return snapshot
-    return folder
 
 
 def download(name: str, patterns: list[str]) -> Path:
@@ -289,16 +209,6 @@ def file_names(name: str, folder: Path) -> list[str]:
         return [entry.path for entry in get_cached_repo_tree(split(name)[0], revision=folder.name)]
     except errors.CachedRepoTreeNotFoundError:
         return layout.names_in(folder)
-
-
-def local_folder(name: str) -> Path:
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return folder
-    with folder.open("rb") as file:
-        if file.read(4) == b"GGUF" or folder.suffix == ".gguf":
-            raise MlxspecError(f"{name} is a GGUF file. {files.GGUF_REMEDY}")
-    raise MlxspecError(f"{name} is a file. Give the folder that holds the model's config.json.")
 
 
 def require_disk(place: Path, needed: int, task: str, alternative: str) -> None:

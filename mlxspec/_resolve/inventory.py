@@ -5,16 +5,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._checkpoint import files, layout, pickled
+from .._checkpoint import files, layout, model_types, pickled
+from .._drafters import kinds
 from .._errors import MlxspecError
 from .._machine import cache_folder
 from .._model.config import Config, text_config
-from .._quantization import UNQUANTIZED
-from . import catalogue, hub, lm_studio
+from .._quantization import BITS, UNQUANTIZED
+from . import catalogue, conversions, hub_cache, lm_studio
 
 HUB_CACHE = "Hub cache"
 LM_STUDIO = "LM Studio"
 CONVERTED = "mlxspec"
+OWN_FOLDER = "your folder"
 HEAD_WEIGHTS = [*pickled.PATTERNS, "medusa_lm_head.safetensors"]  # A published head may have these for shards.
 
 
@@ -42,13 +44,18 @@ def converted_folder(original: str, bits: int) -> Path:
 
 def added_head_path(name: str) -> Path:
     """Returns where `add-head` puts the head. The Hub's cache and LM Studio's folders are not ours to write in."""
-    name = hub.known_as(name)
-    if Path(name).is_absolute() or hub.is_local(name):  # A conversion may be still to come.
+    name = hub_cache.known_as(name)
+    if Path(name).is_absolute() or hub_cache.is_local(name):  # A conversion may be still to come.
         folder = Path(name).expanduser()
         if not lm_studio.owns(folder):
             return folder / layout.SIDE_FILE
         name = "/".join(["lm-studio", *folder.absolute().parts[-2:]])
     return cache_folder() / "heads" / name.replace("/", "--") / layout.SIDE_FILE
+
+
+def added_tower_path(origin: str) -> Path:
+    """All the conversions of one original share the tower that was fetched for any of them."""
+    return cache_folder() / "towers" / origin.replace("/", "--") / layout.TOWER_FILE
 
 
 def is_whole_model(folder: Path) -> bool:
@@ -60,21 +67,46 @@ def is_whole_drafter(folder: Path) -> bool:
     return files.is_complete(folder) or (has_other_weights and (folder / "config.json").exists())
 
 
-def _names() -> Iterator[tuple[str, str]]:
+def is_head(copy: Copy) -> bool:
+    """Some heads have a config that looks like a model's, and only the catalogue tells."""
+    listed = (drafter["id"] for entry in catalogue.entries() for drafter in entry["drafters"])
+    return bool(kinds.kind_of(copy.config)) or (copy.name in listed and not catalogue.by_name(copy.name))
+
+
+def is_model(copy: Copy) -> bool:
+    """Whether it is whole, and a language model that runs here."""
+    return not is_head(copy) and model_types.is_runnable(copy.config) and is_whole_model(copy.folder)
+
+
+def brief_name(name: str) -> str:
+    """Our own conversions go by their short names, which are easier to read than their paths."""
+    entry = catalogue.by_name(name)
+    for bits in BITS:
+        if entry and Path(name) == converted_folder(entry["id"], bits):
+            return f"{catalogue.short_name(entry)}-{bits}bit"
+    return name
+
+
+def names() -> Iterator[tuple[str, str]]:
     """Yields each name with its store."""
     yield from ((str(folder), CONVERTED) for folder in sorted((cache_folder() / "models").glob("[!.]*/")))
-    yield from ((name, HUB_CACHE) for name in hub.cached_names())
+    yield from ((name, HUB_CACHE) for name in hub_cache.cached_names())
     yield from ((str(folder), LM_STUDIO) for folder in lm_studio.folders())
+    yield from ((str(folder), OWN_FOLDER) for folder in conversions.folders() if not _is_in_a_store(folder))
+
+
+def _is_in_a_store(folder: Path) -> bool:
+    return lm_studio.owns(folder) or folder.parent == cache_folder() / "models"
 
 
 def copies(entry: catalogue.Entry | None = None) -> list[Copy]:
     """Returns every checkpoint that has a readable config, whole or not, or only those of one known model."""
     found = []
-    for name, store in _names():
+    for name, store in names():
         if entry and catalogue.by_name(name) is not entry:
             continue
         with suppress(MlxspecError, OSError):
-            if folder := hub.cached(name) if store == HUB_CACHE else Path(name):
+            if folder := hub_cache.cached(name) if store == HUB_CACHE else Path(name):
                 found.append(Copy(name, folder, store, files.read_config(folder, name)))
     return found
 

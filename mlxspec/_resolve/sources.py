@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from huggingface_hub.utils import tqdm
+from rich.filesize import decimal
 
 from .._checkpoint import files
 from .._errors import MlxspecError, log, silenced
 from .._model.config import Config
 from .._progress import Progress
 from .._quantization import UNQUANTIZED, Quantization
-from . import catalogue, hub, inventory, remote
+from . import catalogue, hub, hub_cache, inventory, remote
 from .convert import embedding
 from .convert.add_head import add_head, fetched_tensors
 from .convert.convert import convert
@@ -77,6 +78,9 @@ def _quantized(original: Supply, entry: catalogue.Entry, bits: int) -> Supply:
         if replaces:
             shutil.rmtree(folder)
             destination.rename(folder)
+        if original.folder.is_relative_to(hub_cache.root()):
+            size = decimal(original.stored_bytes)
+            log.info(f"The original is no longer needed. To free its {size}: mlxspec rm {original.name}")
 
     step = Step(f"Quantize {entry['id']} to {bits} bits, into {folder}", 0, take)
     config = converted_config(original.config, quantization, entry)
@@ -136,12 +140,12 @@ def drafter(name: str, method: str, with_code: bool = False) -> Supply:
 def head_origin(target: Supply) -> str | None:
     """Returns the repository that a conversion's lost MTP head can be fetched from."""
     origin = catalogue.origin(target.name, target.folder)
-    return None if origin == hub.split(target.name)[0] else origin
+    return None if origin == hub_cache.split(target.name)[0] else origin
 
 
 def lost_head(target: Supply, origin: str) -> Step:
     """Returns the step that gives a conversion back its MTP head."""
-    cached = hub.cached(origin)
+    cached = hub_cache.cached(origin)
     is_here = cached is not None and inventory.is_whole_model(cached)
 
     def take() -> None:

@@ -7,10 +7,11 @@ from pathlib import Path
 from .._checkpoint import files, layout
 from .._drafters.block import kinds as block_kinds
 from .._drafters.mtp import files as mtp_files
+from .._drafters.mtp import layout as mtp_layout
 from .._drafters.registry import format_of
 from .._errors import MlxspecError
 from .._model.config import Config
-from . import drafters, hub, inventory
+from . import drafters, hub, hub_cache, inventory
 
 CONFIGS = ["config.json", "peagle_config.json"]
 
@@ -41,9 +42,9 @@ class Supply:
 
 def find(name: str, with_code: bool = False, method: str | None = None) -> Supply:
     """`method` is given for a drafter. The Hub is not asked about what is whole in the cache."""
-    if hub.is_local(name):
-        return on_disk(hub.known_as(name), hub.local_folder(name))
-    folder = hub.cached(name)
+    if hub_cache.is_local(name):
+        return on_disk(hub_cache.known_as(name), hub_cache.local_folder(name))
+    folder = hub_cache.cached(name)
     is_whole = inventory.is_whole_drafter if method else inventory.is_whole_model
     if folder and is_whole(folder) and not _lacks_extras(name, folder, with_code):
         return on_disk(name, folder)
@@ -89,7 +90,7 @@ def _on_the_hub(listing: hub.Listing, with_code: bool, method: str | None) -> Su
         listing.use_offline()
 
     size = sum(listing.sizes[file] for file in unfetched.intersection(small)) + listing.missing_bytes(weights)
-    has_head = mtp_files.declares_head(config) and _publishes_head(listing, config)
+    has_head = mtp_layout.declares_head(config) and _publishes_head(listing, config)
     stored_bytes = sum(listing.sizes[file] for file in weights)
     return Supply(listing.name, folder, config, stored_bytes, has_head, (Step(f"Download {listing.name}", size, take),))
 
@@ -99,7 +100,7 @@ def _publishes_head(listing: hub.Listing, config: Config) -> bool:
     if layout.side_files(listing.sizes) or inventory.added_head_path(listing.repo).exists():
         return True
     if weight_map := listing.weight_map():
-        return any(map(mtp_files.is_head_tensor(config), weight_map))
+        return any(map(mtp_layout.is_head_tensor(config), weight_map))
     return "quantization" not in config
 
 
@@ -110,9 +111,9 @@ def _head_files(listing: hub.Listing, config: Config, method: str | None) -> lis
     is_pickled_eagle = config.get("num_hidden_layers") == 1 and not listing.weight_files()
     if format_of(config) or is_pickled_eagle:
         return listing.weight_files() or layout.matching(listing.sizes, inventory.HEAD_WEIGHTS)
-    if method != "mtp" or not mtp_files.declares_head(config):
+    if method != "mtp" or not mtp_layout.declares_head(config):
         return []
-    is_head = mtp_files.is_head_tensor(config)
+    is_head = mtp_layout.is_head_tensor(config)
     weight_map = listing.weight_map()
     if not any(map(is_head, weight_map)):
         return []

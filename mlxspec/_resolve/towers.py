@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._checkpoint import files, layout
+from .._checkpoint import files
 from .._errors import MlxspecError, log
 from .._files import staged
 from .._model.config import Config
 from .._vision import families, stored
 from .._vision.stored import StoredTower
-from . import catalogue, hub, inventory, remote, sources
+from . import catalogue, hub, hub_cache, inventory, remote, sources
 from .fit.footprint import vision_bytes
 
 
@@ -24,11 +24,10 @@ class LostTower:
 
     @property
     def _path(self) -> Path:
-        """All the conversions of one original share this file."""
-        return inventory.cache_folder() / "towers" / self.origin.replace("/", "--") / layout.TOWER_FILE
+        return inventory.added_tower_path(self.origin)
 
     def on_disk(self) -> StoredTower | None:
-        original = hub.cached(self.origin)
+        original = hub_cache.cached(self.origin)
         if original and files.is_complete(original):
             return stored.find(original, files.read_config(original, self.origin))
         return stored.in_side_file(self._path, self.config)

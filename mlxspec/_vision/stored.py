@@ -13,10 +13,8 @@ from .._errors import MlxspecError
 from .._model.config import Config
 from . import families
 from .families import VisionFamily
+from .layout import SETTINGS_KEY, possible_files
 
-# A conversion's config.json stays as mlx-lm writes it, with no vision_config, so that other programs still take it for
-# a text model. The side file has those settings under this key of its metadata.
-SETTINGS_KEY = "vision"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
@@ -85,11 +83,7 @@ def find(folder: Path, config: Config) -> StoredTower | None:
     family = family_in(folder, config)
     if family is None:
         return None
-    return _among(
-        files.weight_files(folder)
-        + [folder / name for name in layout.matching(layout.names_in(folder), layout.TOWER_FILES)],
-        family,
-    )
+    return _among(possible_files(folder), family)
 
 
 def _among(paths: list[Path], family: VisionFamily) -> StoredTower | None:

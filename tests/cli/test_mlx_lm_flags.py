@@ -14,7 +14,7 @@ from support import tiny
 from support.oracles import MLX_BACKEND
 from support.tiny import architectures
 
-from mlxspec._cli.app import application, in_our_spelling
+from mlxspec._cli.commands import application, in_our_spelling
 from mlxspec._cli.serve import _size
 from mlxspec._decode.round import Round
 

@@ -15,8 +15,7 @@ from mlxspec._api import load_core
 from mlxspec._config import LoadConfig
 from mlxspec._engine.memory import PROCESS_BYTES
 from mlxspec._engine.opening import open_core
-from mlxspec._resolve import drafters, drafting, supply
-from mlxspec._resolve import hub as the_hub
+from mlxspec._resolve import drafters, drafting, hub_cache, supply
 from mlxspec._resolve.route import resolve
 from mlxspec._serve.models import ServedModel
 from mlxspec._serve.worker import ServerLimits, Worker
@@ -78,7 +77,7 @@ def test_another_owners_copy_is_only_suggested(hub, checkpoint, tmp_path, notice
     else:
         supply.find(name).get()
     resolved = resolve(LoadConfig("qwen3.8-27b").without_drafter())
-    assert resolved.folder == the_hub.cached(CONVERSION)
+    assert resolved.folder == hub_cache.cached(CONVERSION)
     assert f"{name} is on disk" in notices.text
 
 

@@ -301,7 +301,7 @@ def test_an_fp8_source_converts_as_its_dequantized_twin(cli, tmp_path):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "deepseek_v3", "mimo"])
 def test_a_conversion_that_loses_nothing_reports_nothing(checkpoint, cli, tmp_path, name):
     outcome = cli("convert", "--hf-path", checkpoint(name), "--mlx-path", tmp_path / "out")
-    assert outcome.err.startswith("note: Wrote") and len(outcome.err.splitlines()) == 1
+    assert outcome.err.startswith("note: Wrote") and len(outcome.err.splitlines()) == 2
 
 
 def test_convert_names_the_tensors_and_files_that_it_leaves_out(cli, tmp_path):

@@ -14,7 +14,7 @@ from ..._model.model import FINAL, Model
 from ..._model.tree import Tree
 from ..batched import BatchedDrafter
 from ..heads.head_format import HeadFormat
-from .network import MODEL_TYPES, AssistantHead, build
+from .network import AssistantHead, build
 
 
 def attended_layers(target: Model, cache: Cache) -> dict[str, int]:
@@ -66,7 +66,6 @@ def method(head: AssistantHead, target: Model, _: object = None, shift: int = 0)
 
 ASSISTANT = HeadFormat(
     "assistant",
-    recognises=lambda config, _: config.get("model_type") in MODEL_TYPES,
     build=lambda stored, target: build(stored, target.config if target else None),
     method=method,
     shares_output=lambda _: False,

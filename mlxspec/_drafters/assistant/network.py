@@ -11,8 +11,6 @@ from ..._errors import MlxspecError, WrongTargetError
 from ..._model.config import Config, text_config
 from ..heads.head import HeadCheckpoint, fill
 
-MODEL_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
-
 
 class _AssistantTrunk(nn.Module):
     def __init__(self, args: gemma4_text.ModelArgs) -> None:

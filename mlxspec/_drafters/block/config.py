@@ -7,10 +7,10 @@ from mlx_lm.models.rope_utils import initialize_rope
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from ..._errors import MlxspecError, WrongTargetError, brief
-from ..._model.config import Config
+from ..._model.config import Config, flat_config
 from ..heads import window as head_window
 from ..heads.head import OTHER_MODEL
-from ..heads.layers import TargetShape, flat_config
+from ..heads.layers import TargetShape
 
 SLIDING = "sliding_attention"
 FULL = "full_attention"

@@ -25,7 +25,6 @@ from ..heads.head import HeadCheckpoint
 from ..heads.head_format import HeadFormat, target_shape
 from ..heads.layer_state import restore_layers, snapshot_layers
 from ..vocabulary import Scorer, score, whole
-from . import kinds as block_kinds
 from . import network as block
 from .lattices import MarkovLattice, SelectorLattice
 from .network import BlockHead
@@ -147,7 +146,6 @@ def _build(kind: str, stored: HeadCheckpoint, target: LanguageModel | None) -> B
 def _format(kind: str) -> HeadFormat:
     return HeadFormat(
         kind,
-        recognises=lambda config, names: block_kinds.kind_of(config, names) == kind,
         build=partial(_build, kind),
         method=method,
         overflows_float16=True,

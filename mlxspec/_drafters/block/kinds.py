@@ -3,9 +3,7 @@
 from collections.abc import Collection
 
 from ..._errors import MlxspecError, log
-from ..._model.config import Config
-from ..heads.layers import flat_config
-from .config import BlockConfig, bad_key
+from ..._model.config import Config, flat_config
 
 # Block heads that do not run here, each with a part of a tensor's name that gives it away.
 UNSUPPORTED = {
@@ -92,6 +90,8 @@ def require_known_keys(kind: str, config: Config, target: Config | None, where: 
     Any other unknown key only draws a warning, because trainers leave many behind. So do all of a plain DFlash
     head's. Some configs start as a copy of the `target`'s, and the keys that they share with it are passed over.
     """
+    from .config import BlockConfig, bad_key  # `mlxspec list` only tells kinds apart, and should not wait for this.
+
     unknown = flat_config(config).keys() - BlockConfig.model_fields.keys() - IGNORED
     nested = config.get("dflash_config") or {}
     own = sorted(key for key in unknown if key in nested or key.startswith(OWN_PREFIXES))

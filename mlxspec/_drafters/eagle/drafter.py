@@ -15,7 +15,7 @@ from ..._model.cache import Cache
 from ..._model.model import FINAL, Model
 from ..heads.autoregressive import AutoregressiveHead, Rows, Steps
 from ..heads.head import HeadCheckpoint
-from ..heads.head_format import HeadFormat, named, target_shape
+from ..heads.head_format import HeadFormat, target_shape
 from ..vocabulary import Scorer, score, whole
 from .network import Eagle3Head, EagleHead, build_eagle, build_eagle3
 
@@ -84,16 +84,12 @@ def _build_parallel(stored: HeadCheckpoint, target: LanguageModel | None) -> Eag
 
 EAGLE = HeadFormat(
     "eagle",
-    recognises=lambda _, names: "fc.weight" in names and "layers.0.self_attn.q_proj.weight" in names,
     build=lambda stored, target: build_eagle(stored, target_shape(stored, target)),
     method=_eagle,
 )
 EAGLE3 = HeadFormat(
     "eagle3",
-    recognises=lambda config, _: named(config, "eagle3") or "draft_vocab_size" in config,
     build=lambda stored, target: build_eagle3(stored, target_shape(stored, target)),
     method=_eagle3,
 )
-PEAGLE = HeadFormat(
-    "peagle", recognises=lambda config, _: named(config, "peagle"), build=_build_parallel, method=_peagle
-)
+PEAGLE = HeadFormat("peagle", build=_build_parallel, method=_peagle)

@@ -5,14 +5,13 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..._model.config import Config
+from ..._model.config import Config, flat_config
 from ..heads.head import HeadCheckpoint, fill
 from ..heads.layers import (
     Attention,
     Layer,
     TargetShape,
     checked_taps,
-    flat_config,
     layer_args,
     layer_windows,
     reduced_vocabulary,

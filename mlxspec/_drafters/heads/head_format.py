@@ -1,4 +1,4 @@
-"""What a file in this folder declares so that its kind of head can be found, loaded and converted."""
+"""What a file in this folder declares so that its kind of head can be loaded and converted."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,26 +6,20 @@ from typing import Any
 
 from ..._checkpoint.language_model import LanguageModel
 from ..._decode.draft import DrafterSpec
-from ..._model.config import Config, text_config
+from ..._model.config import flat_config, text_config
 from ..._model.model import Model
 from ..vocabulary import Scorer
 from .head import HeadCheckpoint
-from .layers import TargetShape, flat_config
+from .layers import TargetShape
 
 
 @dataclass(frozen=True)
 class HeadFormat:
-    name: str
-    recognises: Callable[[Config, set[str]], bool]  # It gets the config, and the tensors' names if known.
+    name: str  # `kinds.kind_of` gives this for its checkpoints.
     build: Callable[[HeadCheckpoint, LanguageModel | None], Any]  # It checks the network. `convert` has no target.
     method: Callable[[Any, Model, Scorer], DrafterSpec]
     shares_output: Callable[[Any], bool] = lambda head: "lm_head" not in head
     overflows_float16: bool = False  # Beside a float16 target, such a head computes in bfloat16.
-
-
-def named(config: Config, word: str) -> bool:
-    """Whether a config's class or `speculators` type has `word` in it."""
-    return word in f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
 
 
 def target_shape(stored: HeadCheckpoint, target: LanguageModel | None) -> TargetShape:

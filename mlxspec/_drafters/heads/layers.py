@@ -12,7 +12,7 @@ from mlx_lm.models.base import scaled_dot_product_attention
 from mlx_lm.models.rope_utils import initialize_rope
 
 from ..._errors import WrongTargetError
-from ..._model.config import Config
+from ..._model.config import Config, flat_config
 from . import window
 from .head import OTHER_MODEL, HeadCheckpoint, Tensors, misfit, wrong_target
 
@@ -22,11 +22,6 @@ class TargetShape:
     width: int
     depth: int
     vocab_size: int
-
-
-def flat_config(config: Config) -> Config:
-    """The `speculators` library and DFlash nest part of their settings."""
-    return {**config, **(config.get("transformer_layer_config") or {}), **(config.get("dflash_config") or {})}
 
 
 def layer_args(config: Config) -> llama.ModelArgs:

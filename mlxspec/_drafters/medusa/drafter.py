@@ -52,7 +52,6 @@ def _method(head: medusa.MedusaHead, target: Model, _: Scorer) -> DrafterSpec:
 
 MEDUSA = HeadFormat(
     "medusa",
-    recognises=lambda config, _: "medusa_num_heads" in config or config.get("model_type") == "medusa",
     build=_build,
     method=_method,
     shares_output=lambda _: False,

@@ -38,4 +38,4 @@ def method(head: MTPHead, target: Model, output: Scorer, wiring: Wiring | None =
     return DrafterSpec("mtp", depth=3, start=partial(AutoregressiveHead, steps))
 
 
-MTP = HeadFormat("mtp", lambda config, _: str(config.get("model_type")).endswith("_mtp"), build, method)
+MTP = HeadFormat("mtp", build, method)

@@ -2,41 +2,20 @@
 
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 import mlx.core as mx
 
 from ..._checkpoint import files
 from ..._checkpoint.layout import SIDE_FILE
-from ..._model.config import Config, text_config
+from ..._model.config import Config
 from ..heads.head import HeadCheckpoint, Tensors
 from ..heads.identity import FINGERPRINT_KEY, fingerprint
+from .layout import is_head_tensor
 from .network import FAMILIES
 from .norms import MEANS_KEY, means
 
 FINAL_NORM = re.compile(r"(model\.language_model|language_model\.model|model)\.norm\.weight")
-# Some checkpoints give the head copies of the target's matrices. It shares the target's instead.
-COPIES = ("embed_tokens.", "shared_head.head.", "lm_head.")
-
-
-def declares_head(config: Config) -> bool:
-    """Whether the original of this model has an MTP head. A conversion that lost the head keeps the config's keys."""
-    text = text_config(config)
-    # Qwen3-Next has a head, though its config has no key for one.
-    layers = text.get("mtp_num_hidden_layers", text.get("num_nextn_predict_layers", 1))
-    return config.get("model_type") in FAMILIES and bool(layers)
-
-
-def head_prefix(config: Config) -> re.Pattern[str]:
-    """Matches the part of a tensor's name that marks it as the head's."""
-    original = FAMILIES[config["model_type"]].prefix.format(depth=text_config(config)["num_hidden_layers"])
-    return re.compile(rf"(?:[\w.]*\.)?mtp\.|{re.escape(original)}")
-
-
-def is_head_tensor(config: Config) -> Callable[[str], bool]:
-    prefix = head_prefix(config)
-    return lambda name: bool((match := prefix.match(name)) and not name.startswith(COPIES, match.end()))
 
 
 def find(folder: Path, name: str, config: Config, added: Path | None = None) -> HeadCheckpoint | None:

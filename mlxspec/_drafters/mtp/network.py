@@ -26,7 +26,6 @@ class Wiring:
 @dataclass(frozen=True)
 class MTPFamily:
     layer: Callable[[Config], nn.Module]
-    prefix: str = "mtp."  # The original checkpoint's names start with this. {depth} is the target's layer count.
     names: dict[str, str] = field(default_factory=dict)  # This maps our names to the original's, where they differ.
     norms_less_one: bool = False  # The original stores each norm weight w as w - 1.
     array_mask: bool = False  # The layer needs its attention mask as an array.
@@ -48,7 +47,6 @@ def _extra_layer_family(args: Any, layer: Any) -> MTPFamily:
     """DeepSeek and GLM store the head as one more layer of the target."""
     return MTPFamily(
         lambda config: layer(args.from_dict(config), config["num_hidden_layers"]),
-        prefix="model.layers.{depth}.",
         names={
             "fc": "eh_proj",
             "pre_fc_norm_embedding": "enorm",
@@ -64,6 +62,7 @@ _QWEN = MTPFamily(_qwen3_5_layer, norms_less_one=True)
 FAMILIES = {
     "qwen3_5": _QWEN,
     "qwen3_5_moe": _QWEN,
+    "prism_hadamard_qwen35": _QWEN,
     "qwen3_next": replace(_QWEN, layer=_qwen3_next_layer),
     "deepseek_v3": replace(
         _extra_layer_family(deepseek_v3.ModelArgs, deepseek_v3.DeepseekV3DecoderLayer), array_mask=True
@@ -74,7 +73,6 @@ FAMILIES = {
     ),
     "mimo": MTPFamily(
         lambda config: mimo.TransformerBlock(mimo.ModelArgs.from_dict(config)),
-        prefix="model.mtp_layers.0.",
         names={
             "fc": "input_proj",
             "pre_fc_norm_embedding": "token_layernorm",

@@ -11,7 +11,7 @@ from ..._model.config import Config, text_config
 from ..heads import window
 from ..heads.head import HeadCheckpoint, Tensors, fill, misfit
 from . import norms as mtp_norms
-from .files import COPIES, head_prefix
+from .layout import COPIES, head_prefix, original_prefix
 from .network import FAMILIES, TRAINED, MTPFamily, MTPHead
 
 OWN_PARTS = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
@@ -69,7 +69,7 @@ def _our_name(name: str, family: MTPFamily) -> str:
 
 def _their_name(name: str, family: MTPFamily, config: Config, file_names: dict[str, str]) -> str:
     """Returns what a tensor that the file lacks would be called there."""
-    original = family.prefix.format(depth=text_config(config)["num_hidden_layers"])
+    original = original_prefix(config)
     if not any(theirs.startswith(original) for theirs in file_names.values()):
         # Another tool wrote the file, so its prefix is taken from a tensor that it does have.
         prefixes = (theirs.removesuffix(ours) for ours, theirs in file_names.items() if theirs.endswith(ours))

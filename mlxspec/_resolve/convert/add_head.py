@@ -7,6 +7,7 @@ from ..._checkpoint import files, language_model
 from ..._checkpoint.language_model import LanguageModel
 from ..._drafters.heads.head import HeadCheckpoint, parameters
 from ..._drafters.mtp import files as mtp_files
+from ..._drafters.mtp import layout as mtp_layout
 from ..._drafters.mtp.drafter import MTP
 from ..._drafters.mtp.network import FAMILIES
 from ..._drafters.registry import build_head
@@ -16,7 +17,7 @@ from ..._model.config import Config
 from ..._model.parts import find_trunk
 from ..._progress import Progress
 from ..._quantization import Quantization
-from .. import catalogue, hub, inventory, remote, supply
+from .. import catalogue, hub_cache, inventory, remote, supply
 from .tensors import head_quantization, require_requantizable, shrink_head
 
 
@@ -28,7 +29,7 @@ def _quantization_of(config: Config) -> Quantization | None:
 
 def fetched_tensors(config: Config) -> Callable[[str], bool]:
     """Returns a test for the tensors to fetch: the head's, and the final norm that identifies its target."""
-    is_head = mtp_files.is_head_tensor(config)
+    is_head = mtp_layout.is_head_tensor(config)
     return lambda name: is_head(name) or bool(mtp_files.FINAL_NORM.fullmatch(name))
 
 
@@ -65,8 +66,8 @@ def add_head(name: str, source: str | None, head_bits: int | None, progress: Pro
     # The download lies outside the stage, so that after an interruption the next run finishes it.
     download = destination.with_name(f".{destination.name}.download")
     with staged(destination) as stage:
-        if hub.is_local(source):
-            original = hub.local_folder(source)
+        if hub_cache.is_local(source):
+            original = hub_cache.local_folder(source)
             paths = files.shards(original, source) + files.side_files(original)
         else:
             paths = [download]
@@ -81,7 +82,7 @@ def add_head(name: str, source: str | None, head_bits: int | None, progress: Pro
 
 
 def _write_head(path: Path, model: LanguageModel, source: str, sources: list[Path], head_bits: int | None) -> None:
-    stored = HeadCheckpoint.read(source, model.config, sources, mtp_files.is_head_tensor(model.config))
+    stored = HeadCheckpoint.read(source, model.config, sources, mtp_layout.is_head_tensor(model.config))
     stored.original = stored.metadata.get("format") != "mlx"
     if not stored.tensors:
         raise MlxspecError(f"{source} has no MTP head either. Name the original repository with --hf-path.")

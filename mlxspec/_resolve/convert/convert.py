@@ -19,6 +19,7 @@ from ..._checkpoint.language_model import LanguageModel
 from ..._drafters.heads.head import HeadCheckpoint, Tensors, parameters
 from ..._drafters.heads.head_format import HeadFormat
 from ..._drafters.mtp import files as mtp_files
+from ..._drafters.mtp import layout as mtp_layout
 from ..._drafters.mtp.drafter import MTP
 from ..._drafters.registry import build_head, format_of, read_head
 from ..._errors import MlxspecError, log
@@ -29,7 +30,7 @@ from ..._progress import Progress
 from ..._quantization import Quantization
 from ..._vision import stored as stored_towers
 from ..._vision.stored import StoredTower
-from .. import hub, supply
+from .. import hub, hub_cache, supply
 from ..advice import lost_head
 from . import embedding, left_out
 from .tensors import (
@@ -147,10 +148,10 @@ def _levels(config: Config) -> list[Config]:
 
 def _copy_small_files(source: str, folder: Path, destination: Path) -> None:
     """Copies the tokenizer, the templates and the licence, and names the files that stay behind."""
-    is_local = hub.is_local(source)
+    is_local = hub_cache.is_local(source)
     if not is_local:
         hub.download(source, LICENCES)
-        card = f"---\nlibrary_name: mlx\nbase_model: {hub.split(source)[0]}\n---\n"
+        card = f"---\nlibrary_name: mlx\nbase_model: {hub_cache.split(source)[0]}\n---\n"
         (destination / "README.md").write_text(card)
     small_files = layout.matching(layout.names_in(folder), COPIED)
     for name in small_files:
@@ -256,7 +257,7 @@ def _add_own_head(output: _Converted, model: LanguageModel, folder: Path, target
     output.head = shrink_head(head, target.dtype or final_norm.dtype, target.head_quantization)
     output.head_metadata = mtp_files.describe(head, final_norm)
     # The head shares the target's embedding and LM head, so nothing is lost with its own copies of them.
-    prefix = mtp_files.head_prefix(model.config)
+    prefix = mtp_layout.head_prefix(model.config)
     return {name for shard in files.weight_files(folder) for name in files.header(shard).tensors if prefix.match(name)}
 
 

@@ -17,7 +17,7 @@ from ..._checkpoint import files
 from ..._checkpoint.language_model import stock_classes
 from ..._drafters.heads.autoregressive import LANES
 from ..._drafters.heads.head import Tensors, parameters
-from ..._drafters.mtp import files as mtp_files
+from ..._drafters.mtp import layout as mtp_layout
 from ..._drafters.mtp.network import FAMILIES, MTPHead
 from ..._errors import MlxspecError, brief
 from ..._model import parts
@@ -126,7 +126,7 @@ class Footprint:
             self.embedding = parts.embedding(self.network)
             self.output = parts.output_layer(self.network)
         self.head: nn.Module | None = None
-        if mtp_files.declares_head(config):
+        if mtp_layout.declares_head(config):
             with suppress(ValueError, TypeError, LookupError):
                 self.head = MTPHead(FAMILIES[config["model_type"]], config)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._engine.core import EngineCore
-from ..._resolve import catalogue, hub, inventory
+from ..._resolve import catalogue, hub_cache, inventory
 
 PATH_SETTINGS = ("model", "draft_model", "adapter_path")
 LEFT_OUT = "(left out)"
@@ -16,7 +16,7 @@ def name(given: Any) -> str:
     path = os.path.abspath(os.path.expanduser(given))
     if not os.path.exists(path):
         return str(given)
-    repo = hub.known_as(path)
+    repo = hub_cache.known_as(path)
     return Path(path).name if repo == path else repo
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ..._checkpoint import files, language_model
-from ..._drafters.mtp import files as mtp_files
+from ..._drafters.mtp import layout as mtp_layout
 from ..._drafters.registry import format_of
 from ..._errors import MlxspecError
 from ..._model.config import Config
 from ..._options import Options
 from ..._quantization import UNQUANTIZED, Quantization
-from ..._resolve import catalogue, drafters, hub, inventory, sources, towers
+from ..._resolve import catalogue, drafters, hub, hub_cache, inventory, sources, towers
 from ..._resolve.drafters import LOOKUP, KnownDrafter
 from ..._resolve.fit.chips import GIB, Machine
 from ..._resolve.fit.fit import DEFAULT_CONTEXT, GROUP_SIZE, Fit, preferred_widths, stored_quantization, widths
@@ -25,8 +25,8 @@ VERSION = 1
 
 
 def _config(name: str) -> tuple[Config, Path | None]:
-    if hub.is_local(name):
-        folder = hub.local_folder(name)
+    if hub_cache.is_local(name):
+        folder = hub_cache.local_folder(name)
     elif config := catalogue.config(name):
         return config, None
     else:
@@ -49,7 +49,7 @@ def choose(version: Version, fit: Fit) -> DrafterChoice:
     else:  # Without the weights to look at, a conversion is taken to have dropped its head, as most do.
         entry = catalogue.by_name(name)
         is_original = name == entry["id"] if entry else "quantization" not in config
-        has_head = mtp_files.declares_head(config) and (is_original or inventory.added_head_path(name).exists())
+        has_head = mtp_layout.declares_head(config) and (is_original or inventory.added_head_path(name).exists())
     ranked = [*drafters.ranked(name, folder, config, has_head), LOOKUP]
     drafter = next(filter(fit.fits, ranked), ranked[0])
     return DrafterChoice(fit, drafter, [other for other in ranked if other is not drafter])

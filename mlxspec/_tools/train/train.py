@@ -12,7 +12,7 @@ from typing import Any
 
 from ..._config import LoadConfig
 from ..._drafters import trained
-from ..._drafters.mtp import files as mtp_files
+from ..._drafters.mtp import layout as mtp_layout
 from ..._engine.opening import open_core, open_target
 from ..._errors import MlxspecError, log
 from ..._resolve import drafters
@@ -50,7 +50,7 @@ def train(
     resolved = replace(resolve(config.without_drafter()), dtype=config.dtype)
     source = open_target(resolved)
     job = new_head or Tuning(config.draft_model, method, config, source)
-    if new_head and job.method == "mtp" and mtp_files.declares_head(source.config):
+    if new_head and job.method == "mtp" and mtp_layout.declares_head(source.config):
         log.info(f"This trains a new head. To tune the MTP head that came with the model, add -md {name}")
     core = open_core(replace(resolved, target=source))
     if not (rollback := core.target.capabilities.rollback):
@@ -92,7 +92,7 @@ def train(
     # What was trained for an adapter would also be taken for the model without it.
     if (kept_step or new_head) and not config.adapter_path:
         _remember(job, output, resolved.folder)
-    ranked = drafters.ranked(source.name, source.folder, source.config, mtp_files.declares_head(source.config))
+    ranked = drafters.ranked(source.name, source.folder, source.config, mtp_layout.declares_head(source.config))
     if ranked and ranked[0].id == str(output.resolve()):
         report(f"{name} drafts with it from now on, for as long as it stays there. Elsewhere, use --draft-model.")
     else:

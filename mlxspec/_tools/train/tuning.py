@@ -20,7 +20,7 @@ from ..._drafters.registry import format_of
 from ..._errors import OptionError, log
 from ..._model.config import text_config
 from ..._model.model import Model
-from ..._resolve import hub
+from ..._resolve import hub_cache
 from ..._resolve.route import resolve_drafter
 from .answers import Example
 from .data import Data
@@ -103,7 +103,7 @@ class Tuning:
             "start": {"head": self._name, "held_out_acceptance": np.round(self._before, 4).tolist()},
         }
         base = self._drafter.name
-        if hub.is_local(base):
+        if hub_cache.is_local(base):
             base = os.path.abspath(os.path.expanduser(base))
         self._tuner.write(output, base, self._target, record)
         return record

@@ -1,6 +1,5 @@
 """What a family of models that see must say about itself."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -13,6 +12,7 @@ from ..._backends.base import Backend
 from ..._model.config import Config
 from ..._model.images import ImageRules
 from ..._views import Bindings
+from ..layout import TENSOR_PREFIXES
 
 MAX_IMAGE_TOKENS = 2048  # A larger image is scaled down.
 
@@ -21,9 +21,6 @@ class VisionFamily(ABC):
     """Its methods import mlx-vlm and transformers' processors themselves, since text alone needs neither."""
 
     model_types: ClassVar[tuple[str, ...]]
-    # This matches the start of each of the tower's tensors, in the original and in conversions. What is left after it
-    # is the tensor's name in what `build` returns.
-    tensor_prefix: ClassVar[re.Pattern[str]]
     placeholder: ClassVar[str]  # The chat template writes this token for an image.
     opening: ClassVar[str] = ""  # These tokens go around the image's rows, in the placeholder's place.
     closing: ClassVar[str] = ""
@@ -32,6 +29,7 @@ class VisionFamily(ABC):
         self.config = config
         self.vision_config = config["vision_config"]
         self.processor_settings = processor_settings
+        self.tensor_prefix = TENSOR_PREFIXES[config["model_type"]]
 
     def has_tensor(self, name: str) -> bool:
         return bool(self.tensor_prefix.match(name))

@@ -1,6 +1,5 @@
 """Gemma 4. Every image is scaled to about the same number of rows, which see each other in the larger models."""
 
-import re
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -17,7 +16,6 @@ from .base import VisionFamily, padded_attention
 
 class Gemma4Vision(VisionFamily):
     model_types: ClassVar[tuple[str, ...]] = ("gemma4",)
-    tensor_prefix = re.compile(r"(model\.)?(?=(vision_tower|embed_vision)\.)")
     placeholder = "<|image|>"
     opening = "<|image>"
     closing = "<image|>"

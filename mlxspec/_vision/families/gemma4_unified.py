@@ -1,6 +1,5 @@
 """Gemma 4's 12B, which has no encoder. Each row is a projection of one large patch."""
 
-import re
 from dataclasses import replace
 
 import mlx.core as mx
@@ -13,7 +12,6 @@ from .gemma4 import Gemma4Vision
 
 class Gemma4UnifiedVision(Gemma4Vision):
     model_types = ("gemma4_unified",)
-    tensor_prefix = re.compile(r"(model\.)?(?=(vision_embedder|embed_vision)\.)")
 
     @property
     def rules(self) -> ImageRules:

@@ -1,6 +1,5 @@
 """Qwen 3.5 to 3.8, dense and with experts. An image keeps its size, and its rows have positions on three axes."""
 
-import re
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +19,6 @@ ROPE_SECTIONS = (11, 11, 10)
 
 class QwenVision(VisionFamily):
     model_types = ("qwen3_5", "qwen3_5_moe")
-    tensor_prefix = re.compile(r"(model\.(language_model\.)?)?visual\.|vision_tower\.")
     placeholder = "<|image_pad|>"
 
     @property

@@ -1,6 +1,5 @@
 """SmolVLM. An image is scaled to one square tile, where its processor's default would add sixteen more."""
 
-import re
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +13,6 @@ from .base import VisionFamily
 
 class SmolVLMVision(VisionFamily):
     model_types = idefics3.MODEL_TYPES
-    tensor_prefix = re.compile(r"(model\.)?(?=(vision_model|connector)\.)")
     placeholder = "<image>"
     opening = "<fake_token_around_image><global-img>"
     closing = "<fake_token_around_image>"
