@@ -4,7 +4,7 @@ from .._decode.trace import BackOff
 from .choice import PLAIN, RoundCost
 from .planner import DraftPlanner
 
-TIMING = BackOff("timing", "It timed a plain step, which is what it weighs every draft against.")
+TIMING = BackOff("timing", "Now and then a plain step is timed, since every draft is weighed against it.")
 UNSURE = BackOff("unsure", "The drafter was too unsure of its own guess for that to be worth checking.")
 NO_MATCH = BackOff("no_match", "Lookup found nothing to copy, and no drafter is loaded that could guess new text.")
 WEAK_MATCH = BackOff("weak_match", "What lookup found was too unlikely to be worth checking.")

@@ -96,6 +96,7 @@ def running(tmp_path_factory, elsewhere, probed_once):
     models = [
         ServedModel("talker", partial(load, "talker", top_k=40, prefill_step_size=64)),
         ServedModel("seer", partial(load, "seer", method="none", max_tokens=3), can_see=True),
+        ServedModel("fixed", partial(load, "talker", num_draft_tokens=4)),
     ]
     stepper = Stepper(models)
     with pytest.MonkeyPatch.context() as patch:
@@ -135,9 +136,11 @@ def browser():
 @pytest.fixture
 def page(browser, server):
     """The page in a browser that has stored nothing. A script's error or a breach of its policy fails the test."""
-    context = browser.new_context(viewport={"width": 1000, "height": 700}, permissions=["clipboard-read"])
+    context = browser.new_context(
+        viewport={"width": 1000, "height": 700}, permissions=["clipboard-read", "clipboard-write"]
+    )
     errors = []
-    context.on("weberror", lambda error: errors.append(error.error.stack))
+    context.on("weberror", lambda error: errors.append(error.error.message))
     context.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))
     opened = context.new_page()
     opened.goto(server.url)

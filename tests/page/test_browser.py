@@ -80,6 +80,8 @@ def test_markdown_that_comes_in_parts_is_rendered_as_it_is_after_a_reload(page, 
     expect(reply.locator("pre .keyword")).to_have_text(["def", "return"])
     click(reply, "Copy the code")
     assert page.evaluate("navigator.clipboard.readText()") == talker.CODE
+    reply.locator(".gain").click()
+    expect(reply.locator(".drafting")).to_contain_text(re.compile(r"No draft in \d rounds. Lookup found nothing"))
 
 
 def test_text_of_the_model_of_files_and_of_imports_stays_text(page, elsewhere):
@@ -124,14 +126,12 @@ def test_the_policy_would_stop_a_remote_image_and_html_from_a_string(browser, se
 def test_the_drafting_shows_origins_rejected_guesses_and_the_copied_passage(page):
     reply = ask(page, f"List the ships:{talker.SHIPS.replace(' Mike', ' Xray')}")
     expect(reply.locator(".tokens")).to_have_count(0)
-    expect(reply.locator(".gain")).to_have_text(re.compile(r"^[1-9]\.\d times plain decoding, [\d.]+ s savedestimate$"))
     reply.locator(".gain").click()
     assert reply.locator(".tokens").inner_text() == talker.SHIPS
     expect(reply.locator(".legend li")).to_have_text([re.compile(r"Copied\d+%"), re.compile(r"Model\d+%")])
     expect(reply.locator(".tokens .target", has_text="Mike")).to_have_count(1)
     expect(reply.get_by_role("img", name="Tokens in each round")).to_be_visible()
     expect(reply.get_by_role("img", name="Guess 1 of a round")).to_be_visible()
-    expect(reply.locator(".drafting")).to_contain_text("Lookup found nothing to copy")
 
     wrong = reply.locator(".tokens del", has_text="Xray")
     expect(wrong).to_be_hidden()
@@ -151,6 +151,17 @@ def test_the_drafting_shows_origins_rejected_guesses_and_the_copied_passage(page
     expect(page.locator(".reply")).to_have_count(0)
     ask(page, "ships").locator(".tokens .earlier_reply").last.hover()
     expect(page.locator("#tip")).to_contain_text("Copied from a reply in “List the ships")
+
+
+def test_the_gain_is_withheld_at_first_and_then_shown_while_the_reply_is_written(page, server):
+    server.stepper.steps_left = 3
+    send(page, "forever")
+    gain = page.get_by_role("button", name=re.compile("^Drafting|times plain"))
+    expect(gain).to_have_accessible_name("Drafting")
+    server.stepper.steps_left = 30
+    expect(gain).to_have_accessible_name(re.compile(r"^[2-9]\.\d times plain decoding, .+ saved estimate$"))
+    click(page, "Stop")
+    last_reply(page, 1)
 
 
 def test_a_passage_is_the_one_that_follows_the_longest_match(page):
@@ -269,7 +280,7 @@ def test_a_text_file_is_read_however_it_was_saved_and_others_are_refused(page):
 
 @needs_the_extra
 def test_a_pasted_picture_goes_to_the_model_that_was_picked(page):
-    page.get_by_label("Model").select_option("seer")
+    page.get_by_label("Model", exact=True).select_option("seer")
     deliver(page, "paste", "cat.png", encoded(seeing.picture(0)), "image/png")
     body = sent_body(page, lambda: send(page, "Look"))
     assert body["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/png;base64,")

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from support.tiny import talker
 
+from mlxspec._engine.learning import LearningReport
 from mlxspec._serve.chat_request import Refusal
 from mlxspec._serve.guard import Guard
 from mlxspec._serve.pace import Pace
@@ -20,8 +21,8 @@ def events_in(response):
     return [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
 
 
-def rounds_for(server, salt):
-    events = events_in(server.http.post("/page/chat", json={"messages": SHIPS, "cache_salt": salt}))
+def rounds_for(server, salt, **fields):
+    events = events_in(server.http.post("/page/chat", json={"messages": SHIPS, "cache_salt": salt} | fields))
     assert "".join(event.get("answer", "") for event in events) == talker.SHIPS
     return [each for event in events for each in event.get("rounds", [])]
 
@@ -111,3 +112,20 @@ def test_replies_that_share_a_round_share_its_time():
     pace.add(2, 10.0, 10.5)
     pace.add(5, 20.0, 20.5)
     assert {speed for speed in pace.speeds() if speed} == {10.0}
+
+
+def test_under_learning_the_pages_chats_teach_but_guesses_from_others_text_are_withheld(server, monkeypatch):
+    other = {"model": "fixed", "prompt": "<|ships|> Alfa Bravo secret", "max_tokens": 1}
+    assert server.http.post("/v1/completions", json=other).is_success
+    salts = []
+    learner = SimpleNamespace(
+        report=LearningReport("It waits.", conversations=3),
+        nbytes=0,
+        record=lambda request: salts.append(request.options.cache_salt),
+        step=lambda spare: False,
+        give_way=lambda spare: None,
+    )
+    monkeypatch.setattr(server.stepper.models[2].loaded.core, "learner", learner)
+    rounds = rounds_for(server, secrets.token_hex(16), model="fixed")
+    assert (rounds[1]["accepted"], rounds[1]["rejected"], salts) == (1, [None] * 3, [""])
+    assert server.http.get("/page/state").json()["models"][2]["loaded"]["learning"]["conversations"] == 3

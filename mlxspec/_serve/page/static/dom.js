@@ -104,7 +104,11 @@ export function iconButton(name, label, action) {
 /** @param {string} label @param {() => string} text */
 export function copyButton(label, text) {
   const element = iconButton("copy", label, async () => {
-    await copy(text());
+    try {
+      await copy(text());
+    } catch (error) {
+      return toast(`The browser did not let the page copy that. ${inWords(error)}`);
+    }
     element.focus();
     announce("Copied.");
     replace(element, icon("check"));

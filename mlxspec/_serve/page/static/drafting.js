@@ -9,7 +9,7 @@ import { change, settings } from "./settings.js";
 
 /** @import { Gain, Origin, Reply, Round } from "./conversation.js" */
 
-const BARS = { least: 24, most: 72 };
+const BARS = { least: 12, most: 72 };
 const DEEPEST = 8;
 const NO_ESTIMATE = {
   adaptive: "There is no estimate of the gain until enough rounds, plain steps among them, have been timed.",

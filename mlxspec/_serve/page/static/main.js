@@ -54,6 +54,7 @@ function showConnection() {
   const status = byId("connection", HTMLElement);
   status.className = connection.problem ? "tag off" : "tag on";
   status.textContent = connection.problem ? "Offline" : "Online";
+  byId("learns", HTMLElement).hidden = !connection.model(settings.model)?.loaded?.learning;
   chat.showContext();
   server.show();
 }

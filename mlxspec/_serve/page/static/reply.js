@@ -1,5 +1,6 @@
 /** A reply: its reasoning, answer and calls, or else its tokens with what drafting did. */
 
+import { connection } from "./connection.js";
 import { writtenText } from "./conversation.js";
 import { button, copyButton, h, icon, iconButton, meter, replace, setText } from "./dom.js";
 import { DraftingPanel, gainInWords } from "./drafting.js";
@@ -47,7 +48,7 @@ export class ReplyView {
   /** @type {Run | null} */
   #run = null;
   #isLast = false;
-  #figuresDue = 0;
+  #figuresTimer = 0;
   #callsShown = "";
   #message;
   #reply;
@@ -85,7 +86,7 @@ export class ReplyView {
   #flip() {
     this.#setDrafting(!this.#drafting);
     this.#actions.toggled(Boolean(this.#drafting));
-    this.#figuresDue = 0;
+    this.#showFigures();
     this.update(this.#run, this.#isLast);
     this.#toggle.scrollIntoView({ block: "nearest" });
   }
@@ -104,7 +105,9 @@ export class ReplyView {
     this.#showText();
     this.#showCalls();
     if (!run) this.#showEnding();
-    if (!run || performance.now() >= this.#figuresDue) this.#showFigures();
+    if (run && this.#gain.textContent)
+      this.#figuresTimer ||= setTimeout(() => this.#showFigures(), FIGURES_MILLISECONDS);
+    else this.#showFigures();
   }
 
   #showText() {
@@ -119,7 +122,8 @@ export class ReplyView {
 
   #showFigures() {
     const { gain, written, speed, model } = this.#reply;
-    this.#figuresDue = performance.now() + FIGURES_MILLISECONDS;
+    clearTimeout(this.#figuresTimer);
+    this.#figuresTimer = 0;
     setText(this.#gain, gain ? gainInWords(gain) : "Drafting");
     this.#estimate.hidden = !gain;
     const facts = [speed > 0 && `${rounded(speed)} tokens/s`, written > 0 && counted(written, "token"), model];
@@ -170,9 +174,10 @@ function showCall(call) {
 
 /** @param {Run} run */
 function progress(run) {
-  if (!run.progress) return [`Waiting for ${run.reply.model || "the server"}…`];
+  const model = connection.model(run.reply.model);
+  if (!run.progress) return [model && !model.loaded ? `Loading ${model.id}…` : "Reading the prompt…"];
   const { waiting, prompt, cached, read, seconds } = run.progress;
-  if (waiting) return [`Starting on a prompt of ${counted(prompt, "token")}…`];
+  if (waiting) return ["Waiting for its turn behind other requests…"];
   const left = read > cached && read < prompt ? (seconds * (prompt - read)) / (read - cached) : 0;
   const facts = [
     `Reading the prompt: ${whole(read)} of ${counted(prompt, "token")}`,

@@ -51,9 +51,7 @@ export class Sidebar {
       const startsPeriod = !index || period(found[index - 1]) !== period(conversation);
       return [startsPeriod && h("li", { class: "period" }, period(conversation)), this.#item(conversation)];
     });
-    const empty = query
-      ? "No conversation has that text."
-      : "Conversations are kept in this browser, and nowhere else.";
+    const empty = query ? "No conversation has that text." : "Conversations are kept in this browser.";
     replace(this.#list, ...items, !found.length && h("li", { class: "note" }, empty));
   }
 

@@ -12,6 +12,8 @@ import { findPassage, lightUp } from "./passages.js";
 
 const EXCERPT = 70; // A passage is shown with this many characters on each side.
 const GAP = 8;
+const INLINE_GUESSES = 3; // The tip has all of a round's rejected guesses, and the text only this many.
+const WITHHELD = " •";
 /** @type {Record<string, number>} */
 const ARROWS = { ArrowLeft: -1, ArrowRight: 1 };
 const tip = byId("tip", HTMLElement);
@@ -56,7 +58,7 @@ export class TokenView {
     for (; this.#rounds < rounds.length; this.#rounds += 1) {
       const { tokens, rejected } = rounds[this.#rounds];
       for (const [text, origin] of tokens) {
-        if (origin === "target" && rejected.length) this.#line.append(struck(rejected));
+        if (origin === "target" && rejected.length) this.#line.append(struck(rejected, INLINE_GUESSES));
         this.#add(text, origin);
       }
     }
@@ -105,7 +107,15 @@ export class TokenView {
     const passage = this.#passage(run);
     lightUp(passage);
     const sentence = passage ? `Copied from ${passage.source.label}:` : ORIGIN_WORDS[run.origin].sentence;
-    replace(tip, h("b", {}, this.#summary(run.round)), h("p", {}, sentence), passage && excerpt(passage));
+    const { rejected } = this.#reply.rounds[run.round];
+    replace(
+      tip,
+      h("b", {}, this.#summary(run.round)),
+      h("p", {}, sentence),
+      passage && excerpt(passage),
+      rejected.length > 0 && h("p", {}, "Rejected: ", struck(rejected)),
+      rejected.includes(null) && h("p", {}, "A dot is a guess that may have been learned from another client's text."),
+    );
     showTip(run.spans);
   }
 
@@ -127,8 +137,10 @@ export class TokenView {
 }
 
 /** @param {(string | null)[]} guesses */
-function struck(guesses) {
-  return h("del", { "data-aside": true }, guesses.map((guess) => guess?.replaceAll("\n", "↵") ?? " ···").join(""));
+function struck(guesses, most = guesses.length) {
+  const shown = guesses.slice(0, most).map((guess) => guess ?? WITHHELD);
+  const text = shown.join("").replaceAll("\n", "↵").replace(/\s+/g, " ");
+  return h("del", { "data-aside": true }, guesses.length > most ? `${text}…` : text);
 }
 
 /** @param {Passage} passage */

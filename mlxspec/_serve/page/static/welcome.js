@@ -59,7 +59,7 @@ function illustration() {
       h("del", {}, "wrong"),
       " ones and adds a token of ",
       h("span", { class: "token target" }, "its own"),
-      ". Here, nine tokens take two rounds instead of nine.",
+      ". Here, two rounds give nine tokens.",
     ),
   );
 }
