@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
 INDEX = "model.safetensors.index.json"
+MODULES = "modules.json"  # sentence-transformers writes this beside an embedding model.
 POOLING = "*_Pooling/config.json"  # This says how an embedding model pools its states.
 # With its weights, these files make a model. Its code is downloaded only when the user trusts it.
 CONFIG_AND_TOKENIZER = [

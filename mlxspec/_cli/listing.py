@@ -30,6 +30,8 @@ def main(arguments: list[str]) -> None:
         print("There are no models on disk yet. `mlxspec plan` says what is worth running on this machine.")
     if report["heads"]:
         terminal.table("Draft heads on disk", ["Head", "Bits", "Size", "Where"], [*map(_cells, report["heads"])])
+    if embedders := report["embedding_models"]:
+        terminal.table("Embedding models on disk", ["Model", "Bits", "Size", "Where"], [*map(_cells, embedders)])
     if report["total_bytes"]:
         print(f"{decimal(report['total_bytes'])} in all.")
     for row in report["models"]:

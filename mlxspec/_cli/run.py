@@ -55,8 +55,14 @@ def _question(words: list[str]) -> str:
 
 @flags.with_flags(flags.only(flags.MODELS, "draft_model", "method", "backend", "trust_remote_code"))
 def pull(config: LoadConfig, model: Annotated[str, Argument(help=MODEL_HELP)], yes: Yes = False) -> None:
-    """Fetch what `run` would, so that it then needs no network."""
+    """Fetch what `run` would, or an embedding model, so that it then needs no network."""
+    from .._resolve.embedding_model import means_embedder, resolve_embedder
     from .._resolve.route import resolve
 
-    resolve(config.updated(model=model), partial(questions.agrees_to, yes=yes))
-    log.info(f"It is on disk. To chat: {shlex.join(['mlxspec', 'run', model])}")
+    ask = partial(questions.agrees_to, yes=yes)
+    if means_embedder(model):
+        resolve_embedder(model, ask)
+        log.info(f"It is on disk. To serve it: {shlex.join(['mlxspec', 'serve', '--embedding-model', model])}")
+    else:
+        resolve(config.updated(model=model), ask)
+        log.info(f"It is on disk. To chat: {shlex.join(['mlxspec', 'run', model])}")

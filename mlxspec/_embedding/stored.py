@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .._checkpoint import files
+from .._checkpoint import files, layout
 from .._checkpoint.tokenizer import open_tokenizer
 from .._errors import MlxspecError, brief
 from .._model.config import Config, context_length
@@ -60,7 +60,7 @@ class StoredEmbedder:
             raise MlxspecError(f"The settings of {name} are damaged: {brief(error)}. Download it again.") from error
 
     def _read_modules(self) -> None:
-        modules = json.loads(self._required("modules.json").read_bytes())
+        modules = json.loads(self._required(layout.MODULES).read_bytes())
         kinds = [module["type"].rpartition(".")[2] for module in modules]
         if kinds not in PIPELINES:
             raise MlxspecError(

@@ -5,23 +5,24 @@ from contextlib import suppress
 from .._checkpoint import layout
 from .._embedding.stored import StoredEmbedder, require_supported
 from .._errors import MlxspecError
-from . import catalogue, hub, hub_cache
-from .supply import Supply, find
+from . import catalogue, hub, hub_cache, inventory
+from .route import Ask, Route
+from .supply import find
 
-PIPELINE_FILES = ("modules.json", layout.POOLING)
+
+def means_embedder(name: str) -> bool:
+    if catalogue.by_short_name(name):
+        return False
+    return catalogue.embedding_model(name) != name or inventory.is_embedder(find(name).folder)
 
 
-def find_embedder(name: str) -> Supply:
-    """No weights are downloaded yet."""
+def resolve_embedder(name: str, ask: Ask | None = None) -> StoredEmbedder:
     supply = find(catalogue.embedding_model(name))
     require_supported(supply.config, supply.name)
-    return supply
-
-
-def resolve_embedder(name: str) -> StoredEmbedder:
-    supply = find_embedder(name)
+    if ask and not ask(Route(f"{supply.name}, an embedding model", supply.steps)):
+        raise MlxspecError("No weights were downloaded. Answer y, or pass --yes.")
     folder = supply.get()
-    if not hub_cache.is_local(name) and not all(any(folder.glob(pattern)) for pattern in PIPELINE_FILES):
+    if not hub_cache.is_local(name) and not all(any(folder.glob(file)) for file in (layout.MODULES, layout.POOLING)):
         # transformers leaves a model in the cache without these. If they cannot be had, opening it says so.
         with suppress(MlxspecError):
             listing = hub.listing(f"{hub_cache.split(supply.name)[0]}@{folder.name}")

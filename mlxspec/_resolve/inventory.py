@@ -73,9 +73,15 @@ def is_head(copy: Copy) -> bool:
     return bool(kinds.kind_of(copy.config)) or (copy.name in listed and not catalogue.by_name(copy.name))
 
 
+def is_embedder(folder: Path) -> bool:
+    """Qwen3's embedding models have a chat model's config, so only this file tells."""
+    return (folder / layout.MODULES).exists()
+
+
 def is_model(copy: Copy) -> bool:
     """Whether it is whole, and a language model that runs here."""
-    return not is_head(copy) and model_types.is_runnable(copy.config) and is_whole_model(copy.folder)
+    is_other_kind = is_head(copy) or is_embedder(copy.folder)
+    return not is_other_kind and model_types.is_runnable(copy.config) and is_whole_model(copy.folder)
 
 
 def brief_name(name: str) -> str:

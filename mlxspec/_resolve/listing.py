@@ -87,9 +87,17 @@ def report() -> dict[str, Any]:
         whole = list(filter(inventory.is_model, copies))
         models = [_model_row(copy, whole) for copy in whole]
         heads = [_row(copy) for copy in copies if inventory.is_head(copy) and inventory.is_whole_drafter(copy.folder)]
+    embedders = [_row(x) for x in copies if inventory.is_embedder(x.folder) and inventory.is_whole_model(x.folder)]
     gguf = [str(folder) for folder in lm_studio.folders() if any(folder.glob("*.gguf"))]
-    total = sum(row["bytes"] for row in models + heads)
-    return {"version": VERSION, "models": models, "heads": heads, "gguf": gguf, "total_bytes": total}
+    total = sum(row["bytes"] for row in models + heads + embedders)
+    return {
+        "version": VERSION,
+        "models": models,
+        "heads": heads,
+        "embedding_models": embedders,
+        "gguf": gguf,
+        "total_bytes": total,
+    }
 
 
 def likeliest_model(preferred: str) -> str | None:

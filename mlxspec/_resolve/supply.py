@@ -76,7 +76,7 @@ def _lacks_extras(name: str, folder: Path, with_code: bool) -> bool:
 def _on_the_hub(listing: hub.Listing, with_code: bool, method: str | None) -> Supply:
     small = listing.small_files(with_code)
     unfetched = {file for file in small if not (listing.folder / file).exists()}
-    folder = listing.preview(CONFIGS if method else [*CONFIGS, "README.md"])
+    folder = listing.preview(CONFIGS if method else [*CONFIGS, "README.md", layout.MODULES])
     is_only_a_side_file = method is not None and "config.json" not in listing.sizes
     config = {} if is_only_a_side_file else files.read_config(folder, listing.name)
     if weights := _head_files(listing, config, method):

@@ -109,3 +109,17 @@ def test_no_weights_are_downloaded_for_a_model_that_cannot_embed(tmp_path, monke
         flags = ["--model", checkpoint("llama"), "--port", 0, "--backend", "stock"]
         cli("serve", *flags, "--embedding-model", "maker/chat").refused("'llama'", "all-minilm-l6-v2")
         assert not hub.sent
+
+
+@pytest.mark.parametrize("name", ["qwen3-embedding:0.6b", "Qwen/Qwen3-Embedding-0.6B"])
+def test_it_is_pulled_listed_and_removed_and_never_taken_for_a_chat_model(tmp_path, monkeypatch, cli, name):
+    repo = "Qwen/Qwen3-Embedding-0.6B"
+    with serving(monkeypatch, tmp_path) as hub:
+        hub.repos[repo] = embedders.write("qwen3", tmp_path / "source")
+        monkeypatch.setattr("sys.stdin", None)
+        cli("pull", name).refused("--yes")
+        assert not hub.sent and "--embedding-model" in cli("pull", name, "--yes").err
+        listed = cli("list", "--json").json()
+        assert (listed["models"], [row["name"] for row in listed["embedding_models"]]) == ([], [repo])
+        assert listed["total_bytes"] > hub.sent[repo] > 0 and "Embedding models" in cli("list").out
+        assert cli("rm", name, "--yes").status == 0 and not cli("list", "--json").json()["embedding_models"]
