@@ -108,8 +108,10 @@ class NeuralPlanner:
             return PLAIN
         each = round_cost.prices.each
         best = self.choose(max(self.chains(round_cost, max_depth)[1:], key=lambda chain: round_cost.rate(*chain)))
+        # Trees cost the most to try, and teach nothing about chains. So a new drafter must be right once first.
+        may_branch = round_cost.sequences == 1 and self.acceptance.was_ever_accepted(self.depth_kinds[0])
         for tree in self.trees:
-            if tree.depth <= len(self.chances) and round_cost.sequences == 1:
+            if may_branch and tree.depth <= len(self.chances):
                 gain = self._tree_gain(tree, self.chances)
                 extra = each.drafts + each.trees + tree.depth * each.levels
                 extra += tree.nodes * self._sampling_price(round_cost) + self._catch_up_price(round_cost) * (1 + gain)

@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, simulated
 from support.drafting import unroll
-from support.oracles import END, PROMPT, plain, sequence_of
+from support.oracles import END, MLX_BACKEND, PROMPT, plain, sequence_of
 
 import mlxspec
+from mlxspec import _machine
 from mlxspec._api import load_core
 from mlxspec._backends.base import Backend
 from mlxspec._chat.parser import OutputParser
@@ -254,6 +255,44 @@ def test_a_useless_drafter_is_probed_cheaply_and_used_once_it_is_right():
     machine.controlled()
     assert 2 <= sum(rows > 1 for rows in machine.rows[50:390]) <= 0.015 * 340 / 0.155  # what one probe costs
     assert len(machine.rows) < 400 + 400 / 2
+
+
+@pytest.mark.parametrize("head", [simulated.MTP, simulated.BLOCK], ids=["mtp", "block"])
+def test_a_good_drafter_is_soon_given_up_in_a_short_reply_where_it_is_useless_and_is_back_in_the_next(head):
+    """With the long run as the only prior, such a reply ran at 0.8 of plain decoding's speed."""
+    curve = simulated.STEPPED_CURVES["M2 Max, 4 bits"]
+    speedups = []
+    for seed in range(6):
+        good, useless, after = (
+            simulated.Reply(curve, head, 0.7, [seed, turn], length) for turn, length in enumerate([300, 96, 96])
+        )
+        useless.ranks = [99] * len(useless.ranks)
+        calibration = good.calibration()
+        speedups.append([reply.fixed(0) / reply.controlled(calibration) for reply in (good, useless, after)])
+    _, in_useless, in_next = np.mean(speedups, axis=0)
+    assert in_useless > 0.93 and in_next > 1.5
+
+
+def test_a_useless_drafter_is_never_asked_for_a_tree_and_costs_little_after_its_first_reply():
+    curve = simulated.STEPPED_CURVES["M2 Max, 4 bits"]
+    replies = [simulated.Reply(curve, simulated.BLOCK, 0.0, seed, length=96) for seed in range(6)]
+    calibration = replies[0].calibration()
+    speedups = []
+    for reply in replies:
+        reply.ranks = [99] * len(reply.ranks)
+        speedups.append(reply.fixed(0) / reply.controlled(calibration, trees=True))
+    assert not any(plan.budget.nodes for reply in replies for plan, _ in reply.plans)
+    assert speedups[0] > 0.92 and min(speedups[1:]) > 0.97
+
+
+@pytest.mark.parametrize(("chip", "rows"), [("Apple M4 Max", 8), ("Apple M5 Pro", 16)])
+def test_a_chain_may_fill_the_chips_tile_from_the_start(checkpoint, monkeypatch, chip, rows):
+    core = load_core(checkpoint("llama"), backend=MLX_BACKEND)
+    monkeypatch.setattr(_machine, "chip", lambda: chip)
+    monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
+    assert DrafterSpec("head", 3, None).max_depth == rows - 1
+    prices = np.mean([core.calibration.costs.draw(17).rows for _ in range(30)], axis=0)
+    assert [count for count in range(5, 17) if prices[count + 1] - prices[count] > 0.3] == sorted({rows, 16})
 
 
 def test_the_drafters_confidence_beats_every_fixed_depth():

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.oracles import PROMPT, drafts_along
+from support.tiny import block_heads
 
 import mlxspec
 from mlxspec._api import load_core
@@ -97,6 +98,23 @@ def test_heads_and_draft_models_are_trimmed_by_default_and_keep_their_calibratio
     assert np.isfinite(first_draft(whole)).all()
     assert trimmed._core.calibration.path == whole._core.calibration.path
     assert trimmed._core.methods[0].relative_cost < whole._core.methods[0].relative_cost
+
+
+@pytest.mark.parametrize("name", ["dflash2", "dspark_nvidia"])
+def test_a_block_head_is_trimmed_by_default_and_widens_sooner(checkpoint, least_saving, tmp_path, name):
+    least_saving(0.001)
+    head = block_heads.write(name, tmp_path)
+    engine = mlxspec.load(checkpoint(block_heads.target(name)), draft_model=head, backend="stock", max_tokens=8)
+    expected = engine.generate(PROMPT, method="none").tokens
+    for drafting in ({"num_draft_tokens": 3}, {"tree_nodes": 6}):
+        assert engine.generate(PROMPT, **drafting).tokens == expected
+
+    def drafts_from(tokens):
+        core = engine._core
+        return scored(core.methods[0].start(tokens, core.target.make_cache()).logits, core.target)
+
+    assert 200 not in drafts_from([*ENGLISH[:8], 201, 202])
+    assert 200 in drafts_from([*ENGLISH[:7], 201, 202, 203])  # A head that drafts token by token would wait for six.
 
 
 def test_a_draft_model_that_scales_its_logits_is_left_whole(checkpoint, least_saving, target):

@@ -32,7 +32,8 @@ def layer_args(config: Config) -> llama.ModelArgs:
 
 
 def layer_windows(config: Config, args: llama.ModelArgs) -> list[int | None]:
-    slides = [kind == "sliding_attention" for kind in args.layer_types or [None] * args.num_hidden_layers]
+    kinds = args.layer_types or ["full_attention"] * args.num_hidden_layers
+    slides = [kind == "sliding_attention" for kind in kinds]
     others = window.choose(config, None if any(slides) else window.stated_length(config))
     return [args.sliding_window if slides[index] else others for index in range(args.num_hidden_layers)]
 
