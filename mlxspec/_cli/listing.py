@@ -30,6 +30,8 @@ def main(arguments: list[str]) -> None:
         print("There are no models on disk yet. `mlxspec plan` says what is worth running on this machine.")
     if report["heads"]:
         terminal.table("Draft heads on disk", ["Head", "Bits", "Size", "Where"], [*map(_cells, report["heads"])])
+    if trained := report["trained"]:
+        terminal.table("Drafters trained here", ["Drafter", "Kind", "Size", "For"], [*map(_trained, trained)])
     if embedders := report["embedding_models"]:
         terminal.table("Embedding models on disk", ["Model", "Bits", "Size", "Where"], [*map(_cells, embedders)])
     if report["total_bytes"]:
@@ -47,7 +49,11 @@ def _cells(row: dict[str, Any]) -> list[str]:
     return [row["name"], str(row["bits"] or "other"), decimal(row["bytes"]), row["store"]]
 
 
+def _trained(row: dict[str, Any]) -> list[str]:
+    return [row["path"], f"{'tuned' if row['tuned'] else 'new'} {row['method']}", decimal(row["bytes"]), row["target"]]
+
+
 def _drafter(drafter: dict[str, Any]) -> str:
     if drafter["command"]:
         return f"to get one: {drafter['command']}"
-    return f"{drafter['method']}: {drafter['id'] or 'its own head'}"
+    return f"{drafter['method']}: {drafter['id'] or 'its own head'}{', tuned' if drafter.get('tuned') else ''}"

@@ -44,7 +44,7 @@ def unpacked(stored: Tensors, origins: Tensors) -> Tensors:
             origin = origins[stem]
             words = _words(origin)
             inflated = zlib.decompressobj().decompress(np.asarray(x).data, words.size + 1)
-            changes = np.asarray(stored[f"{stem}.values"])[np.frombuffer(inflated, np.uint8).reshape(words.shape)]
+            changes = np.asarray(stored[f"{stem}.values"]).take(np.frombuffer(inflated, np.uint8).reshape(words.shape))
             tensors[stem] = mx.array(words + changes).view(origin.dtype).reshape(origin.shape)
         elif part != "values":
             tensors[name] = x.reshape(origins[name].shape)

@@ -13,7 +13,6 @@ from .._model.config import Config, flat_config, text_config
 from . import catalogue, hub_cache, inventory
 
 ON_THE_HUB = "on the Hub"
-TUNED_HERE = "tuned here"
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,7 @@ class KnownDrafter:
     size: int | None = None  # The bytes of its stored weights, if they are known.
     config: Config | None = None  # Its flattened config, if it is on disk.
     needs_add_head: bool = False
+    is_tuned: bool = False  # A difference for this target is applied to it.
     outranked: bool = False  # The catalogue expects less of it than of the head that the target's makers trained.
 
     @property
@@ -57,7 +57,8 @@ def _listed(drafter: dict[str, Any]) -> KnownDrafter:
         return on_disk(method, name, Path(shipped), "comes with mlxspec")
     with suppress(MlxspecError):
         if (entry := catalogue.by_name(name)) and (copies := inventory.usable_copies(entry)):
-            return on_disk(method, copies[0].name, copies[0].folder)
+            is_tuned = "tuned_bits" in drafter and drafter["tuned_bits"] == inventory.bits_of(copies[0].config)
+            return replace(on_disk(method, copies[0].name, copies[0].folder), is_tuned=is_tuned)
         if (folder := hub_cache.cached(name)) and inventory.is_whole_drafter(folder):
             return on_disk(method, name, folder)
     return KnownDrafter(method, name, ON_THE_HUB, int(drafter["gb"] * 1e9) if "gb" in drafter else None)
@@ -65,7 +66,7 @@ def _listed(drafter: dict[str, Any]) -> KnownDrafter:
 
 def _trained(note: trained.Note) -> KnownDrafter:
     """A tuned drafter has the size of its base. A model's own head has no folder to tell that by."""
-    known = KnownDrafter(note.method, str(note.output), TUNED_HERE if note.base else "trained here")
+    known = KnownDrafter(note.method, str(note.output), "tuned here" if note.base else "trained here")
     with suppress(MlxspecError):  # If its files are damaged, loading it says so.
         sized = on_disk(note.method, str(note.output), note.base or note.output, known.where)
         if note.method != "mtp" or str((sized.config or {}).get("model_type")).endswith("_mtp"):
@@ -97,5 +98,5 @@ def ranked(name: str, folder: Path | None, config: Config, has_head: bool) -> li
         return drafter.method == "draft-model", not drafter.is_at_hand, rank
 
     notes = trained.made_for(folder)
-    tuned = [_trained(note) for note in notes if note.base]
+    tuned = [replace(_trained(note), is_tuned=True) for note in notes if note.base]
     return tuned + sorted(found, key=preference) + [_trained(note) for note in notes if not note.base]

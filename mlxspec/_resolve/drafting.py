@@ -89,7 +89,8 @@ def _tuned(supply: Supply, difference: StoredDifference, config: LoadConfig) -> 
         raise MlxspecError(f"{supply.name} holds only its difference from {name}, which is not there. {remedy}")
     base = named(name, config.updated(method=difference.description.method), is_base=True)
     assert base.drafter is not None
-    return Drafting(supply.name, replace(base.drafter, difference=difference), supply.steps + base.steps)
+    label = base.label if config.untuned else supply.name
+    return Drafting(label, replace(base.drafter, difference=difference), supply.steps + base.steps)
 
 
 def _with(known: KnownDrafter, target: Supply, config: LoadConfig) -> Drafting:

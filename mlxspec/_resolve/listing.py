@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .._checkpoint import layout
+from .._drafters import trained
 from .._drafters.mtp import layout as mtp_layout
 from .._errors import silenced
 from .._quantization import UNQUANTIZED
@@ -36,7 +37,18 @@ def _drafter(copy: Copy) -> dict[str, Any]:
         command = _command("add-head", "--model", copy.name, "--hf-path", "ORIGINAL")
     elif not best.is_at_hand:
         command = _command("run", brief_name(copy.name))
-    return {"method": best.method, "id": best.id and brief_name(best.id), "command": command}
+    row = {"method": best.method, "id": best.id and brief_name(best.id), "command": command}
+    return row | {"tuned": True} if best.is_tuned else row
+
+
+def _trained(note: trained.Note) -> dict[str, Any]:
+    return {
+        "path": str(note.output),
+        "method": note.method,
+        "tuned": note.base is not None,
+        "target": brief_name(str(note.target)),
+        "bytes": size(note.output),
+    }
 
 
 def _row(copy: Copy) -> dict[str, Any]:
@@ -94,6 +106,7 @@ def report() -> dict[str, Any]:
         "version": VERSION,
         "models": models,
         "heads": heads,
+        "trained": [_trained(note) for note in trained.notes()],
         "embedding_models": embedders,
         "gguf": gguf,
         "total_bytes": total,

@@ -1,6 +1,7 @@
 """`mlxspec train --draft-model`, and how what `train` writes is stored and found again."""
 
 import json
+import re
 import shutil
 
 import mlx.core as mx
@@ -17,7 +18,7 @@ import mlxspec
 from mlxspec._api import load_core
 from mlxspec._drafters import packing, trained
 from mlxspec._drafters.heads.head import parameters
-from mlxspec._tools.train import collect, fit, tuner, tuning
+from mlxspec._tools.train import answers, collect, fit, tuner, tuning
 
 
 def training_record(folder):
@@ -98,6 +99,24 @@ def test_a_draft_model_with_another_tokenizer_is_tuned_on_the_text(cli, command,
     (example,) = tuning.complete(learner.study(list(b"cab"), 1))
     adapted = learner.student.adapted(example)
     assert bytes(adapted.tokens.tolist()) == b"cba" and bytes(adapted.choices[:, 0].tolist()) == b"ba"
+
+
+def test_given_prompts_all_come_in_turn_with_some_built_in_ones(cli, command, tmp_path, monkeypatch):
+    train, _ = command("medusa_vllm")
+    (tmp_path / "prompts.txt").write_text("\n".join(f"job {number}." for number in range(40)))
+    asked = []
+    answer = answers.answer
+
+    def noted(target, prompts, *rest):
+        asked.extend(re.findall(rb"job (\d+)\.", bytes(prompt)) for prompt in prompts)
+        return answer(target, prompts, *rest)
+
+    monkeypatch.setattr(answers, "answer", noted)
+    monkeypatch.setattr(fit, "REPORTS", 1)
+    monkeypatch.setattr("mlxspec._tools.train.train.ANSWERING", 0.9)
+    assert cli(*train, "--minutes", 0.4).status == 0
+    own = [int(found[0]) for found in asked if found]
+    assert own == list(range(len(own))) and len(own) > 8 and 0.1 < 1 - len(own) / len(asked) <= 0.2
 
 
 def test_a_run_that_only_does_harm_says_so_and_is_not_taken_up(cli, command, tmp_path, monkeypatch):
@@ -226,4 +245,7 @@ def test_a_new_head_is_judged_found_and_listed(cli, checkpoint, command, tmp_pat
     outcome = cli(*train)
     assert outcome.status == 0 and "gains little" in outcome.err and "drafts with it from now on" in outcome.err
     assert mlxspec.load(model).generate("a", max_tokens=3, num_draft_tokens=1).method == "mtp"
+    (row,) = cli("list", "--json").json()["trained"]
+    assert (row["path"], row["target"], row["tuned"]) == (str(tmp_path / "new"), str(model), False)
+    assert "new mtp" in cli("list").out
     cli(*train).refused("already exists", f"--draft-model {tmp_path / 'new'}")

@@ -21,18 +21,20 @@ BATCH = 32
 ANSWER_TOKENS = 176
 PROMPT_TOKENS = 1024  # Only the end of a longer prompt is kept.
 READ_ROWS = 128
+MIXED_EVERY = 5  # One batch in this many keeps a drafter that is tuned to one job from forgetting other text.
 MIN_FREE_BYTES = 5e9
 
 
 def collect(
     core: EngineCore,
     entries: list[Entry] | None,
+    mixed: bool,
     student: Student,
     workspace: Workspace,
     seconds: float,
     report: Callable[[str], None],
 ) -> int:
-    """Returns how many tokens all the answers have."""
+    """Returns how many tokens all the answers have. If `mixed`, some built-in prompts join the given ones."""
     target = core.target
     tokenizer = core.tokenizer
     encode = EntryEncoder(core, context_length=sys.maxsize)
@@ -63,7 +65,11 @@ def collect(
                 "tokens. For a better one, press Ctrl-C before learning ends, free some space, and repeat the command."
             )
             break
-        prompts = given.batch(number, size) if given else [encode(Entry(text)) for text in built_in.batch(number, size)]
+        built_in_batches = (number + 1) // MIXED_EVERY if mixed else 0
+        if given and not (mixed and (number + 1) % MIXED_EVERY == 0):
+            prompts = given.batch(number - built_in_batches, size)
+        else:
+            prompts = [encode(Entry(text)) for text in built_in.batch(number, size)]
         # A prompt of one token is doubled, since prefill takes all but the last token.
         prompts = [tokens[-max_prompt:] if len(tokens) > 1 else tokens * 2 for tokens in prompts]
         examples = answers.answer(target, prompts, student.taps, set(tokenizer.eos_token_ids), ANSWER_TOKENS, number)

@@ -66,7 +66,8 @@ def train(
 
     with closing(Workspace(output, recipe)) as workspace:
         job.open(workspace)
-        answer_tokens = collect(core, entries, job.student, workspace, 60 * minutes * ANSWERING, report)
+        answering = 60 * minutes * ANSWERING
+        answer_tokens = collect(core, entries, not new_head, job.student, workspace, answering, report)
         learner = job.learner(workspace.batches())
         # Answering may overrun, so learning is sure of at least half of its share.
         learning = max(60 * minutes - workspace.seconds("answering"), 60 * minutes * (1 - ANSWERING) / 2)

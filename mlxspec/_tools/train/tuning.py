@@ -63,6 +63,8 @@ class Tuning:
             self._opened = open_drafter(self._drafter, target, config.updated(head_bits=None))
             bits = min(quantize.stored_bits(self._opened.network))
             log.warning(f"{name} is tuned at the {bits} bits that it is stored with. Leave out --head-bits.")
+        if config.head_bits and self._opened.method == "draft-model":
+            log.warning(f"--head-bits applies to a head, and {name} is a draft model. Leave it out.")
         self._name = name
         self._target = target
         self.method = self._opened.method
