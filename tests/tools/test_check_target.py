@@ -94,6 +94,7 @@ def test_row_costs_are_the_times_of_passes_with_those_rows(check, checkpoint, mo
 
     monkeypatch.setattr(mx, "quantized_matmul", timed)
     monkeypatch.setattr(row_costs, "clock", lambda: now[0])
+    monkeypatch.setattr(MetalBackend, "stacks_projections", False)  # Every pass then has the same matmuls.
     monkeypatch.setattr(tiny_models, "CONFIGS", {})
     expected = "1 to 16 rows cost " + " ".join(f"{(2 + rows) / 3:.2f}" for rows in range(1, 17))
 
