@@ -12,7 +12,7 @@ from browser import model_arguments, new_chat, opened, send, server_address
 from compare import WORKLOADS, table
 from playwright.sync_api import Page
 
-from mlxspec._api import load_core
+import mlxspec
 
 PROMPT = "Write a long tutorial on Python, with headings, lists and many examples of code."
 RECORD = """() => {
@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=5000)
     parser.add_argument("--messages", type=int, default=200)
     args = parser.parse_args()
-    forbidden = dict.fromkeys(load_core(args.model, method="none").rules.end_tokens, -100)
+    forbidden = dict.fromkeys(mlxspec.load(args.model, method="none").tokenizer.eos_token_ids, -100)
     endless = {"extra": json.dumps({"logit_bias": forbidden, "seed": 1})}
     rows = []
     with server_address(args) as address, opened(address) as page:

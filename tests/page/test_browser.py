@@ -124,6 +124,7 @@ def test_the_policy_would_stop_a_remote_image_and_html_from_a_string(browser, se
 
 
 def test_the_drafting_shows_origins_rejected_guesses_and_the_copied_passage(page):
+    page.get_by_label("Model", exact=True).select_option("fixed")
     reply = ask(page, f"List the ships:{talker.SHIPS.replace(' Mike', ' Xray')}")
     expect(reply.locator(".tokens")).to_have_count(0)
     reply.locator(".gain").click()
@@ -132,8 +133,9 @@ def test_the_drafting_shows_origins_rejected_guesses_and_the_copied_passage(page
     expect(reply.locator(".tokens .target", has_text="Mike")).to_have_count(1)
     expect(reply.get_by_role("img", name="Tokens in each round")).to_be_visible()
     expect(reply.get_by_role("img", name="Guess 1 of a round")).to_be_visible()
+    expect(reply.locator(".drafting")).to_contain_text("The size of drafts is fixed")
 
-    wrong = reply.locator(".tokens del", has_text="Xray")
+    wrong = reply.locator(".tokens del", has_text="Xr")
     expect(wrong).to_be_hidden()
     reply.get_by_label("Show rejected guesses").check()
     expect(wrong).to_have_css("text-decoration-line", "line-through")
@@ -224,16 +226,17 @@ def test_settings_start_from_the_servers_and_a_call_can_be_answered(page):
 
 
 def test_an_error_is_said_in_words_and_what_was_typed_is_kept(page):
-    ask(page, "Hi")
     box = page.get_by_label("Message", exact=True)
     give_file(page, "#attach-file", "long.txt", b"x" * 5000)
     send(page, "Read this")
     expect(page.get_by_role("alert")).to_contain_text("maximum context length is 4096 tokens")
     expect(box).to_have_value("Read this")
+    expect(page.locator("#conversations a")).to_have_count(0)
     click(page, "Remove long.txt")
+    ask(page, "Hi")
 
     page.route("**/page/*", lambda route: route.abort())
-    page.keyboard.press("Enter")
+    send(page, "Read this")
     expect(page.get_by_role("alert")).to_contain_text("The server cannot be reached")
     expect(page.locator("#connection")).to_have_text("Offline")
     page.unroute("**/page/*")
@@ -241,7 +244,7 @@ def test_an_error_is_said_in_words_and_what_was_typed_is_kept(page):
     page.reload()
     expect(box).to_have_value("Read this")
     expect(page.locator(".message")).to_contain_text(["Hi", HELLO])
-    expect(page.locator(".message")).to_have_count(2)
+    assert len(exported(page)["conversations"][0]["messages"]) == 2
 
 
 def deliver(page, kind, name, data, media_type):
@@ -311,7 +314,7 @@ def test_conversations_can_be_found_renamed_deleted_exported_and_imported(page, 
     click(page, "Undo")
     expect(titles).to_have_text(["Fleet", "First"])
     ask(other_tab, "More")
-    last_reply(page, 2)
+    expect(page.locator(".reply")).to_contain_text(["Zulu", HELLO])
     other_tab.close()
 
     # Fleet has grown since the export, so the old one comes in beside it.

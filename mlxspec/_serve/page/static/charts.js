@@ -44,7 +44,10 @@ function roundedUp(value) {
   return step * Math.ceil(value / step);
 }
 
-/** A few bars from 0 to 1, each with its labels. @param {{share: number, above: string, below: string, title: string}[]} items */
+/**
+ * A few bars from 0 to 1, each with its labels.
+ * @param {{share: number, above: string, below: string, title: string}[]} items
+ */
 export function columns(items) {
   const shown = items.map(({ share, above, below, title }) => {
     const bar = h("span", { class: "column" }, h("span", {}, above));

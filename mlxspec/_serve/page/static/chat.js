@@ -93,17 +93,13 @@ export class Chat {
     const { reply, message } = await this.#reply();
     if (!reply.error || reply.rounds.length || conversation !== this.conversation) return;
     // The message may be what the server refused, so it must not stay in the history.
-    const dropped = [question.id, message.id];
-    conversation.messages = conversation.messages.filter(({ id }) => !dropped.includes(id));
     conversation.leaf = question.parent;
-    if (conversation.messages.length) {
-      store.save(conversation, dropped);
-      this.refresh();
-    } else {
-      history.replaceState(null, "", "#/");
-      this.open(undefined);
-      store.remove(conversation);
+    if (!question.parent) {
+      conversation.title = "";
+      history.replaceState(null, "", location.hash.replace(`chat/${conversation.id}`, ""));
     }
+    store.drop(conversation, [question.id, message.id]);
+    this.refresh();
     this.composer.giveBack(text, attachments);
     this.composer.showProblem(reply.error);
   }

@@ -103,7 +103,11 @@ export class Composer {
     replace(byId("attachments", HTMLElement), ...shown);
   }
 
-  /** Puts a message that got no reply back, before whatever has been typed since. @param {string} text @param {Attachment[]} attachments */
+  /**
+   * Puts a message that got no reply back, before whatever has been typed since.
+   * @param {string} text
+   * @param {Attachment[]} attachments
+   */
   giveBack(text, attachments) {
     this.#set([text, this.#input.value].filter(Boolean).join("\n\n"), [...attachments, ...this.#attachments]);
   }

@@ -127,13 +127,16 @@ export function follow(conversation, message) {
   }
 }
 
-/** Takes in what another copy of a conversation has and this one lacks. @param {Conversation} ours @param {Conversation} theirs */
+/** Takes in what another copy's messages have and its own lack. @param {Conversation} ours @param {Message[]} theirs */
 export function merge(ours, theirs) {
   const known = new Map(ours.messages.map((message) => [message.id, message]));
-  for (const message of theirs.messages) {
+  for (const message of theirs) {
     const own = known.get(message.id);
     if (!own) ours.messages.push(message);
-    else if ((message.reply?.rounds.length ?? 0) > (own.reply?.rounds.length ?? 0)) Object.assign(own, message);
+    if (own?.reply && message.reply && message.reply.rounds.length > own.reply.rounds.length) {
+      own.text = message.text;
+      Object.assign(own.reply, message.reply);
+    }
   }
 }
 

@@ -22,7 +22,7 @@ const ICONS = {
   right: "m9.5 6 6 6-6 6",
   search: "M17 11a6 6 0 1 1-12 0 6 6 0 0 1 12 0zm-1.5 4.5L20 20",
   sliders: "M4 8h9m4 0h3M4 16h3m4 0h9M17 8a2 2 0 1 1-4 0 2 2 0 0 1 4 0zm-6 8a2 2 0 1 1-4 0 2 2 0 0 1 4 0z",
-  stop: "M8 8h8v8H8zm2 2h4v4h-4zm2 2h.01",
+  stop: "M6.5 6.5h11v11h-11z",
   tool: "m8 7-5 5 5 5m8-10 5 5-5 5",
   trash: "M5 7h14M10 7V4.5h4V7M7 7l1 13h8l1-13",
   up: "M12 19V5m-6 6 6-6 6 6",
@@ -68,7 +68,11 @@ export function replace(element, ...children) {
   fill(element, {}, children);
 }
 
-/** Text that has not changed is left alone, so that nothing is laid out again. @param {Node} node @param {string} text */
+/**
+ * Text that has not changed is left alone, so that nothing is laid out again.
+ * @param {Node} node
+ * @param {string} text
+ */
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }

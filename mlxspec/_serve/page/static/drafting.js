@@ -20,7 +20,9 @@ const NO_ESTIMATE = {
 /** @param {Gain} gain */
 export function gainInWords({ seconds, plainSeconds }) {
   const saved = plainSeconds - seconds;
-  const times = `${(plainSeconds / seconds).toFixed(1)} times plain decoding`;
+  const ratio = (plainSeconds / seconds).toFixed(1);
+  if (ratio === "1.0") return "About as fast as plain decoding";
+  const times = `${ratio} times plain decoding`;
   return Math.abs(saved) < 0.05 ? times : `${times}, ${duration(Math.abs(saved))} ${saved > 0 ? "saved" : "lost"}`;
 }
 

@@ -1,4 +1,4 @@
-/** Numbers as people read them. */
+/** Numbers and names as people read them. */
 
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 
@@ -32,6 +32,11 @@ export function duration(seconds) {
 export function bytes(count) {
   if (count >= 1e9) return `${(count / 1e9).toFixed(1)} GB`;
   return count >= 1e6 || count === 0 ? `${whole(count / 1e6)} MB` : `${whole(Math.ceil(count / 1e3))} kB`;
+}
+
+/** A model's name without its owner or its folders. @param {string} id */
+export function shortName(id) {
+  return id.slice(id.lastIndexOf("/") + 1);
 }
 
 /** @param {number[]} values */

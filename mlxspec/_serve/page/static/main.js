@@ -3,6 +3,7 @@
 import { Chat } from "./chat.js";
 import { connection } from "./connection.js";
 import { byId, h, icon, replace } from "./dom.js";
+import { shortName } from "./format.js";
 import { ServerView } from "./server.js";
 import { change, openSettings, settings } from "./settings.js";
 import { Sidebar } from "./sidebar.js";
@@ -47,7 +48,8 @@ function showTitles() {
 function showConnection() {
   const ids = connection.state?.models.map(({ id }) => id) ?? [];
   if (String(ids) !== String([...models.options].map(({ value }) => value))) {
-    replace(models, ...ids.map((id) => h("option", { value: id }, id)));
+    const names = new Set(ids.map(shortName)).size === ids.length ? ids.map(shortName) : ids;
+    replace(models, ...ids.map((id, index) => h("option", { value: id }, names[index])));
   }
   models.hidden = !ids.length;
   models.value = connection.model(settings.model)?.id ?? "";

@@ -13,14 +13,15 @@ import { copyButton, fill, h } from "./dom.js";
 const MAX_TEXTS = 20;
 const MAX_CHARACTERS = 200_000;
 // Rendering takes the server's time from the reply, so each pause is many times as long as the rendering before it.
-const PAUSE = { least: 120, times: 20, most: 3000 };
+const PAUSE = { least: 120, times: 8, most: 3000 };
 const PLAIN = /^[\p{L}\p{N} ,.;:'"?!]*$/u; // Such text changes no markup.
 const CONTAINERS = "p, ul, ol, li, blockquote, h1, h2, h3, h4, h5, h6, .code-block, pre, pre > code";
 
 /** @type {Set<MarkdownView>} */
 const waiting = new Set();
 let isRendering = false;
-let skipPause = () => {};
+let isUrgent = false; // A text that is whole waits for no pause.
+let endPause = () => {};
 
 export class MarkdownView {
   element = h("div", { class: "markdown" });
@@ -45,7 +46,8 @@ export class MarkdownView {
     const needsParsing = tail && (isWhole || !this.#rendered || !PLAIN.test(tail));
     if (needsParsing && text.length - this.#settled <= MAX_CHARACTERS) {
       waiting.add(this);
-      if (isWhole) skipPause();
+      isUrgent ||= isWhole;
+      if (isWhole) endPause();
       renderWaiting();
     }
   }
@@ -86,11 +88,12 @@ async function renderWaiting() {
     const views = [...waiting].slice(-MAX_TEXTS);
     const texts = views.map((view) => view.unsettled);
     for (const view of views) waiting.delete(view);
+    isUrgent &&= waiting.size > 0;
     const began = performance.now();
     /** Without the server, the text stays as it is. @type {Rendered[]} */
     const results = await call("markdown", { texts }).catch(() => []);
     for (const [index, rendered] of results.entries()) views[index].apply(texts[index], rendered);
-    if (views.length < MAX_TEXTS) await pause(performance.now() - began);
+    if (!isUrgent) await pause(performance.now() - began);
   }
   isRendering = false;
 }
@@ -98,7 +101,7 @@ async function renderWaiting() {
 /** @param {number} spent */
 function pause(spent) {
   return new Promise((resolve) => {
-    skipPause = () => resolve(null);
+    endPause = () => resolve(null);
     setTimeout(resolve, Math.min(Math.max(PAUSE.least, PAUSE.times * spent), PAUSE.most));
   });
 }

@@ -61,7 +61,11 @@ export class QuestionView {
       cancel();
     });
     const buttons = [button({}, cancel, "Cancel"), button({ class: "primary" }, send, "Send as a new branch")];
-    replace(this.element, h("div", { class: "editor" }, field, h("div", { class: "buttons" }, ...buttons)));
+    replace(
+      this.element,
+      h("div", { class: "attachments" }, ...this.#attachments),
+      h("div", { class: "editor" }, field, h("div", { class: "buttons" }, ...buttons)),
+    );
     growWithText(field)();
     field.focus();
     field.selectionStart = field.value.length;

@@ -4,7 +4,7 @@ import { connection } from "./connection.js";
 import { writtenText } from "./conversation.js";
 import { button, copyButton, h, icon, iconButton, meter, replace, setText } from "./dom.js";
 import { DraftingPanel, gainInWords } from "./drafting.js";
-import { counted, duration, rounded, whole } from "./format.js";
+import { counted, duration, rounded, shortName, whole } from "./format.js";
 import { MarkdownView } from "./markdown.js";
 import { TokenView } from "./tokens.js";
 
@@ -21,6 +21,7 @@ import { TokenView } from "./tokens.js";
  */
 
 const FIGURES_MILLISECONDS = 1000; // While a reply is written, its figures change this often.
+const TICKER_LENGTH = 200; // Folded reasoning shows its last words, as far as they fit a line.
 /** @type {Record<string, string>} */
 const ENDINGS = {
   stopped: "Stopped.",
@@ -31,9 +32,14 @@ const ENDINGS = {
 export class ReplyView {
   branches = h("span", { class: "branches" });
   #progress = h("div", { class: "progress" });
-  #summary = h("summary");
+  #ticker = h("span", { class: "ticker", "aria-hidden": "true" });
   #thoughts = new MarkdownView();
-  #reasoning = h("details", { class: "reasoning", hidden: true }, this.#summary, this.#thoughts.element);
+  #reasoning = h(
+    "details",
+    { class: "reasoning", hidden: true },
+    h("summary", {}, "Reasoning", this.#ticker),
+    this.#thoughts.element,
+  );
   #answer = new MarkdownView();
   #calls = h("div", { class: "calls" });
   #body = h("div");
@@ -115,7 +121,7 @@ export class ReplyView {
     const { reasoning, calls } = this.#reply;
     const isReasoning = this.#run && !this.#message.text && !calls.length;
     this.#reasoning.hidden = !reasoning;
-    setText(this.#summary, isReasoning ? `Reasoning: …${reasoning.slice(-70).replace(/\s+/g, " ")}` : "Reasoning");
+    setText(this.#ticker, isReasoning ? reasoning.slice(-TICKER_LENGTH) : "");
     if (this.#reasoning.open) this.#thoughts.set(reasoning, !isReasoning);
     this.#answer.set(this.#message.text, !this.#run);
   }
@@ -126,7 +132,11 @@ export class ReplyView {
     this.#figuresTimer = 0;
     setText(this.#gain, gain ? gainInWords(gain) : "Drafting");
     this.#estimate.hidden = !gain;
-    const facts = [speed > 0 && `${rounded(speed)} tokens/s`, written > 0 && counted(written, "token"), model];
+    const facts = [
+      speed > 0 && `${rounded(speed)} tokens/s`,
+      written > 0 && counted(written, "token"),
+      shortName(model),
+    ];
     setText(this.#facts, facts.filter(Boolean).join(" · "));
     this.#drafting?.panel.update();
   }

@@ -204,8 +204,12 @@ function learning(served) {
   }
   return reports.map(({ model, status, conversations, tokens, updates, before, after }) => {
     const gained = before && after && headline(after.toFixed(2), `tokens a round, from ${before.toFixed(2)} before`);
-    const seen = `${counted(conversations, "conversation")} · ${counted(tokens, "token")} · ${counted(updates, "update")}`;
-    return h("div", { class: "entry" }, h("div", {}, gained || null, h("b", {}, model), note(status), note(seen)));
+    const seen = [counted(conversations, "conversation"), counted(tokens, "token"), counted(updates, "update")];
+    return h(
+      "div",
+      { class: "entry" },
+      h("div", {}, gained || null, h("b", {}, model), note(status), note(seen.join(" · "))),
+    );
   });
 }
 

@@ -25,8 +25,8 @@ const SAMPLING = [
   { field: "min_p", label: "Min-p", min: 0, max: 1, step: "any", none: "" },
   { field: "repetition_penalty", label: "Repetition penalty", min: 0, max: 5, step: "any", none: "Off" },
   { field: "presence_penalty", label: "Presence penalty", min: -2, max: 2, step: "any", none: "Off" },
-  { field: "max_tokens", label: "Longest reply, in tokens", min: 1, step: 1, none: "No limit" },
-  { field: "thinking_budget", label: "Longest reasoning", min: 0, step: 1, none: "No limit" },
+  { field: "max_tokens", label: "Max tokens", min: 1, step: 1, none: "No limit" },
+  { field: "thinking_budget", label: "Reasoning budget", min: 0, step: 1, none: "No limit" },
 ];
 const EXAMPLE_TOOL = {
   type: "function",

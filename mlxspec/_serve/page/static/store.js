@@ -29,6 +29,8 @@ class Store extends EventTarget {
   conversations = new Map();
   /** @type {IDBDatabase | null} */
   #database = null;
+  /** @type {Set<string>} */
+  #dropped = new Set();
   #tabs = new BroadcastChannel("mlxspec");
 
   /** If the browser keeps nothing, the page still works until it is closed. */
@@ -55,16 +57,27 @@ class Store extends EventTarget {
     return this.#database.transaction(TABLE, mode).objectStore(TABLE);
   }
 
-  /** Messages that another tab has added are kept. @param {Conversation} conversation @param {string[]} dropped */
-  save(conversation, dropped = []) {
+  /** Messages that another tab has added are kept. @param {Conversation} conversation */
+  save(conversation) {
     this.conversations.set(conversation.id, conversation);
     return this.#write(conversation.id, async (table) => {
       /** @type {Conversation | undefined} */
       const stored = await result(table.get(conversation.id));
-      if (stored)
-        merge(conversation, { ...stored, messages: stored.messages.filter(({ id }) => !dropped.includes(id)) });
+      if (stored) merge(conversation, this.#kept(stored));
       table.put(conversation);
     });
+  }
+
+  /** Takes messages out of a conversation, for good. @param {Conversation} conversation @param {string[]} ids */
+  drop(conversation, ids) {
+    for (const id of ids) this.#dropped.add(id);
+    conversation.messages = this.#kept(conversation);
+    return conversation.messages.length ? this.save(conversation) : this.remove(conversation);
+  }
+
+  /** @param {Conversation} conversation */
+  #kept({ messages }) {
+    return messages.filter(({ id }) => !this.#dropped.has(id));
   }
 
   /** @param {Conversation} conversation */
@@ -95,7 +108,7 @@ class Store extends EventTarget {
     if (!stored) {
       this.conversations.delete(id);
     } else if (ours) {
-      merge(ours, stored);
+      merge(ours, this.#kept(stored));
       Object.assign(ours, { ...stored, messages: ours.messages });
     } else {
       this.conversations.set(id, stored);
