@@ -38,7 +38,7 @@ SHARED_NOISE = 0.2  # This share of its variance does not average out over the r
 THOMPSON_SCALE = 0.55  # Draws are narrower than the posterior by this factor, because replies are short.
 FAR_PRICE_FLOOR = 0.6  # Trying many rows in vain is dear, so their prices are drawn no lower than this of the mean.
 LEAST_ROW_PRICE = 0.004  # No row is free.
-KNOWN_WITHIN = 0.1  # A plain step's time is known once its standard deviation, relative to it, is below this.
+KNOWN_WITHIN = 0.15  # A plain step's time is known once its standard deviation, relative to it, is below this.
 
 
 class Work(NamedTuple):

@@ -135,7 +135,7 @@ def test_the_drafting_shows_origins_rejected_guesses_and_the_copied_passage(page
     expect(reply.get_by_role("img", name="Guess 1 of a round")).to_be_visible()
     expect(reply.locator(".drafting")).to_contain_text("The size of drafts is fixed")
 
-    wrong = reply.locator(".tokens del", has_text="Xr")
+    wrong = reply.locator(".tokens del", has_text="Xr").first
     expect(wrong).to_be_hidden()
     reply.get_by_label("Show rejected guesses").check()
     expect(wrong).to_have_css("text-decoration-line", "line-through")
