@@ -46,7 +46,6 @@ def short_lessons(monkeypatch):
     monkeypatch.setattr(syllabus, "LEAST_TOKENS", 200)
     monkeypatch.setattr(lesson, "STUDY_ROWS", (32,))
     monkeypatch.setattr(lesson, "BATCH_ROWS", 60)
-    monkeypatch.setattr(lesson, "EPOCHS", 2)
     monkeypatch.setattr(tuner, "RATE", 0.1)
     monkeypatch.setattr(tuner, "WARM_UP_STEPS", 1)
 

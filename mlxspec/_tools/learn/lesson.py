@@ -23,7 +23,7 @@ from .turns import PROMPT_TOKENS, Turn
 PIECE_SECONDS = 0.15  # The target reads about as many tokens in one piece as take this long,
 STUDY_ROWS = (8, 16, 32, 64, 128)  # and one of these numbers of them.
 BATCH_ROWS = 400  # A step takes examples with this many positions in all, or one longer example.
-EPOCHS = 4
+EPOCHS = 2
 MOST_EXAMPLE_BYTES = 4 * 10**9
 EXAMPLES_SHARE = 0.75  # Examples take at most this share of the memory that is left, so that the prompt cache can grow.
 
