@@ -183,7 +183,15 @@ def test_a_lesson_waits_for_quiet_and_for_mains_and_gives_up_its_memory(model, m
         assert not works() and "mains" in server.report.status
     assert works() and server.core.learner.nbytes
 
-    worker.memory.claims["others"] = worker.memory.free - worker.memory.cached - server.core.learner.nbytes / 2
+    def leave(nbytes):
+        worker.memory.claims["others"] = 0
+        worker.memory.claims["others"] = worker.memory.free - worker.memory.cached - nbytes
+        worker.step()
+
+    half = server.core.learner.nbytes / 2
+    leave(half)
+    assert 0 < server.core.learner.nbytes <= half  # It has started again with shorter examples.
+    leave(10_000)
     assert not works() and not server.core.learner.nbytes and "spare memory" in server.report.status
     assert notices.text.count("--memory-limit") == 1
     del worker.memory.claims["others"]

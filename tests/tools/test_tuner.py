@@ -163,15 +163,13 @@ def test_states_that_overflowed_spoil_no_weight(small):
 
 
 @pytest.mark.parametrize("name", ["eagle3_specforge", "gemma4_assistant"])
-def test_a_long_conversation_is_cut_into_examples_that_had_the_whole_context(pair, name, monkeypatch):
+def test_a_long_conversation_is_cut_into_examples_that_had_the_whole_context(pair, name):
     core, tuner = core_and_tuner(pair(name), backend=MLX_BACKEND)
     tokens = np.random.default_rng(0).integers(200, size=31).tolist()
     (whole,) = complete(tuner.study(tokens, 14, rows=31))
     logits = core.target.forward(mx.array(tokens[:-1]), core.target.make_cache()).logits
     assert whole.choices[:, 0].tolist() == logits[13:].argmax(-1).tolist()
-    monkeypatch.setattr(study, "CONTEXT_TOKENS", 9)
-    monkeypatch.setattr(study, "ANSWER_TOKENS", 7)
-    examples = complete(tuner.study(tokens, 14, rows=3))
+    examples = complete(tuner.study(tokens, 14, rows=3, size=study.ExampleSize(context=9, answer=7)))
     assert [(each.start, each.prompt_length, len(each.tokens)) for each in examples] == [
         (5, 9, 16),
         (12, 9, 16),

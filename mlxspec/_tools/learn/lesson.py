@@ -12,10 +12,10 @@ from ..._errors import MlxspecError
 from ..._model.model import Model
 from ..train import memory
 from ..train.answers import Example
-from ..train.data import BYTES_AT_ONCE, by_length
+from ..train.data import by_length
 from ..train.pieces import Pieces
 from ..train.score import HeldOutScore
-from ..train.study import CONTEXT_TOKENS
+from ..train.study import FULL_SIZE, ExampleSize
 from ..train.tuner import Tuner
 from .syllabus import LEAST_TOKENS, REPLY_TOKENS
 from .turns import PROMPT_TOKENS, Turn
@@ -24,6 +24,9 @@ PIECE_SECONDS = 0.15  # The target reads about as many tokens in one piece as ta
 STUDY_ROWS = (8, 16, 32, 64, 128)  # and one of these numbers of them.
 BATCH_ROWS = 400  # A step takes examples with this many positions in all, or one longer example.
 EPOCHS = 2
+SCORED_PER_ROW = 8  # The output matrix alone takes this many times the rows of the target in the same time, or more.
+# Examples have the first of these contexts whose steps take at most half of the spare memory, or else the last.
+CONTEXTS = (FULL_SIZE.context, 512, 256, 128)
 MOST_EXAMPLE_BYTES = 4 * 10**9
 EXAMPLES_SHARE = 0.75  # Examples take at most this share of the memory that is left, so that the prompt cache can grow.
 
@@ -34,10 +37,10 @@ class NoRoomError(MlxspecError):
         self.nbytes = nbytes
 
 
-def working_bytes(tuner: Tuner) -> int:
-    """The most that a lesson takes besides its examples. The target reads a turn, or the tuner takes a step."""
+def _working_bytes(tuner: Tuner, context: int) -> int:
+    """The most that a lesson takes besides its examples: for a step, and for the target's cache of one turn."""
     target = tuner.student.target
-    step = memory.needed(tuner.student, target.vocab_size) - BYTES_AT_ONCE  # A lesson reads no stored answers.
+    step = memory.largest_step_bytes(tuner.student, target.vocab_size, BATCH_ROWS, ExampleSize(context))
     return step + target.cache_size().at(PROMPT_TOKENS + REPLY_TOKENS)
 
 
@@ -48,7 +51,8 @@ class Lesson:
         self.before = 0.0  # These two are tokens a round on the held-out turns, as in `LearningReport`.
         self.after = 0.0
         self._tuner = tuner
-        self._working_bytes = working_bytes(tuner)
+        self._context = next((each for each in CONTEXTS if 2 * _working_bytes(tuner, each) <= spare), CONTEXTS[-1])
+        self._working_bytes = _working_bytes(tuner, self._context)
         self._example_bytes = 0
         self._room = min(EXAMPLES_SHARE * (spare - self._working_bytes), MOST_EXAMPLE_BYTES)
         self._rows = STUDY_ROWS[0]
@@ -66,8 +70,8 @@ class Lesson:
         tuner = self._tuner
         self._rows = yield from _rows_in_a_piece(tuner.student.target)
         self.status = "Reading the kept conversations."
-        tests = yield from self._study(held_out)
-        examples = yield from self._study(training)
+        tests = yield from self._study(held_out, min(FULL_SIZE.answer, SCORED_PER_ROW * self._rows))
+        examples = yield from self._study(training, FULL_SIZE.answer)
         if self._is_full and sum(len(example.choices) for example in examples) < LEAST_TOKENS:
             raise NoRoomError(self._working_bytes + 2 * self._example_bytes / EXAMPLES_SHARE)
 
@@ -96,16 +100,17 @@ class Lesson:
     def _is_full(self) -> bool:
         return self._example_bytes >= self._room
 
-    def _study(self, turns: list[Turn]) -> Pieces[list[Example]]:
+    def _study(self, turns: list[Turn], answer_tokens: int) -> Pieces[list[Example]]:
         """It stops early when the examples have filled their room."""
+        size = ExampleSize(self._context, answer_tokens)
         examples: list[Example] = []
         for turn in turns:
             if self._is_full:
                 break
-            own = yield from self._tuner.study(turn.prompt + turn.reply[:REPLY_TOKENS], len(turn.prompt), self._rows)
+            reply = turn.reply[:REPLY_TOKENS]
+            own = yield from self._tuner.study(turn.prompt + reply, len(turn.prompt), self._rows, size)
             # The examples of one turn are slices of one array.
-            rows = min(len(turn.prompt), CONTEXT_TOKENS) + len(turn.reply[:REPLY_TOKENS])
-            self._example_bytes += rows * own[0].hidden[0].nbytes
+            self._example_bytes += (min(len(turn.prompt), size.context) + len(reply)) * own[0].hidden[0].nbytes
             examples += own
             mx.clear_cache()
         return examples

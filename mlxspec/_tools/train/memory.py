@@ -11,7 +11,7 @@ from ..._model.parts import weight_bytes
 from .answers import CHOICES
 from .data import BYTES_AT_ONCE
 from .students import Student
-from .study import ANSWER_TOKENS, CONTEXT_TOKENS
+from .study import FULL_SIZE, ExampleSize
 from .tuner import BATCH_ROWS
 
 FLOAT = 4
@@ -52,13 +52,15 @@ def step_bytes(student: Student, vocab_size: int, positions: int, rows: float) -
     return weight_bytes(student.network) + int(FLOAT * (learned + max(step, score)))
 
 
+def largest_step_bytes(student: Student, vocab_size: int, batch_rows: int, size: ExampleSize) -> int:
+    many_short = step_bytes(student, vocab_size, batch_rows, batch_rows * student.passes)
+    one_long = step_bytes(student, vocab_size, sum(size), size.context + size.answer * student.passes)
+    return max(many_short, one_long)
+
+
 def needed(student: Student, vocab_size: int) -> int:
     """The most that tuning takes beside the target, with the stored answers that it reads."""
-    many_short = step_bytes(student, vocab_size, BATCH_ROWS, BATCH_ROWS * student.passes)
-    one_long = step_bytes(
-        student, vocab_size, CONTEXT_TOKENS + ANSWER_TOKENS, CONTEXT_TOKENS + ANSWER_TOKENS * student.passes
-    )
-    return max(many_short, one_long) + BYTES_AT_ONCE
+    return largest_step_bytes(student, vocab_size, BATCH_ROWS, FULL_SIZE) + BYTES_AT_ONCE
 
 
 def require_room(student: Student, name: str) -> None:

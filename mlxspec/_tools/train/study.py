@@ -1,6 +1,7 @@
 """The target reads a conversation, and what a drafter can learn from its reply is kept."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -9,15 +10,22 @@ from .answers import Example, likeliest
 from .pieces import Pieces
 from .students import Student
 
-CONTEXT_TOKENS = 1024  # An example has at most this many tokens before its answer.
-ANSWER_TOKENS = 256  # A longer reply makes several examples.
+
+class ExampleSize(NamedTuple):
+    context: int = 1024  # An example has at most this many tokens before its answer.
+    answer: int = 256  # A longer reply makes several examples.
 
 
-def study(student: Student, tokens: Sequence[int], prompt_length: int, rows: int) -> Pieces[list[Example]]:
+FULL_SIZE = ExampleSize()
+
+
+def study(
+    student: Student, tokens: Sequence[int], prompt_length: int, rows: int, size: ExampleSize
+) -> Pieces[list[Example]]:
     """The target sees the whole conversation, `rows` tokens in each piece. The reply follows `prompt_length` tokens."""
     target = student.target
     rows = min(rows, student.most_observed)
-    first_kept = max(0, prompt_length - CONTEXT_TOKENS)
+    first_kept = max(0, prompt_length - size.context)
     cache = target.make_cache()
     kept = []
     ranked = []
@@ -37,9 +45,9 @@ def study(student: Student, tokens: Sequence[int], prompt_length: int, rows: int
     mx.eval(hidden)
     choices, logits = map(np.concatenate, zip(*ranked, strict=True))
     examples = []
-    for answer_start in range(prompt_length, len(tokens), ANSWER_TOKENS):
-        start = max(0, answer_start - CONTEXT_TOKENS)
-        end = min(answer_start + ANSWER_TOKENS, len(tokens))
+    for answer_start in range(prompt_length, len(tokens), size.answer):
+        start = max(0, answer_start - size.context)
+        end = min(answer_start + size.answer, len(tokens))
         states = hidden[start - first_kept : end - 1 - first_kept]
         answer = slice(answer_start - prompt_length, end - prompt_length)
         own_tokens = np.array(tokens[start:end])

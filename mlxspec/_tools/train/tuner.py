@@ -24,7 +24,7 @@ from .data import Batch, by_length, pad
 from .pieces import Pieces, Tape
 from .score import HeldOutScore
 from .students import student_of
-from .study import study
+from .study import FULL_SIZE, ExampleSize, study
 from .trainer import SHARPEN
 
 # The peak learning rate is RATE / layers ** DEPTH_POWER, since the changes to a network's layers add up. The two were
@@ -65,9 +65,11 @@ class Tuner:
     def _marked(self, path: str, call: Any, x: mx.array) -> mx.array:
         return self._tape.marked(path, call(x))
 
-    def study(self, tokens: Sequence[int], prompt_length: int, rows: int = STUDY_ROWS) -> Pieces[list[Example]]:
+    def study(
+        self, tokens: Sequence[int], prompt_length: int, rows: int = STUDY_ROWS, size: ExampleSize = FULL_SIZE
+    ) -> Pieces[list[Example]]:
         """Makes examples of a conversation, whose reply follows its first `prompt_length` tokens."""
-        return study(self.student, tokens, prompt_length, rows)
+        return study(self.student, tokens, prompt_length, rows, size)
 
     def _batch(self, examples: list[Example]) -> Batch:
         return pad([self.student.adapted(example) for example in examples])

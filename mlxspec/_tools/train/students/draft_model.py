@@ -22,12 +22,13 @@ class DraftModelStudent(Student):
         self._tokenizers = tokenizers
         self._matrix = parts.output_layer(network)
         self._rows: mx.array | None = None
+        self._first_output = 0  # The positions before this one need no logits.
 
     def prepare(self) -> None:
         """The output matrix is changed inside the model, since some families go on to scale or cap their logits."""
 
         def output(x: mx.array) -> mx.array:
-            return product(self.ops, self._matrix, x, self._rows)
+            return product(self.ops, self._matrix, x[:, self._first_output :], self._rows)
 
         super().prepare()
         self.network.train()  # mlx-lm's recurrent layers then use operations that have gradients.
@@ -62,7 +63,8 @@ class DraftModelStudent(Student):
         """Its states are its logits already."""
         tokens = np.minimum(batch.tokens, len(self._matrix.weight) - 1)  # The target may have more padding.
         first = batch.first_scored
-        return [self.network(mx.array(tokens))[:, first + 1 :]], np.arange(first, batch.rows)
+        self._first_output = first + 1
+        return [self.network(mx.array(tokens))], np.arange(first, batch.rows)
 
     def logits(self, batch: Batch, rows: mx.array | None, step: int) -> tuple[list[mx.array], np.ndarray]:
         self._rows = rows
