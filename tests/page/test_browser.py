@@ -141,7 +141,7 @@ def test_the_drafting_shows_origins_rejected_guesses_and_the_copied_passage(page
     expect(wrong).to_have_css("text-decoration-line", "line-through")
     expect(wrong).to_be_visible()
 
-    reply.locator(".tokens .prompt").last.hover()
+    reply.locator(".tokens .prompt", has_text="Hotel").hover()
     expect(page.locator("#tip")).to_contain_text("Copied from your message")
     run = "".join(reply.locator(".pointed").all_text_contents()).strip()
     assert " " in run and lit_text(page) == [[run, "message question"]]
@@ -174,7 +174,7 @@ def test_a_passage_is_the_one_that_follows_the_longest_match(page):
     }"""
     assert page.evaluate(search, [" fox", "a red", "a red fox, a grey fox", "the red fox"]) == [0, 5]
     assert page.evaluate(search, [" fox", "red", "a red fox", "the red fox"]) == [1, 7]  # The latest wins a tie.
-    assert page.evaluate(search, [" fox", "red", "red fox"]) is None  # That is the run itself.
+    assert page.evaluate(search, [" fox", "red", "grey fox"]) is None  # Lookup needs a match to follow.
 
 
 def test_a_reply_can_be_stopped_and_retried_and_a_message_edited_without_loss(page, server):

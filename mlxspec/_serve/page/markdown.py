@@ -47,7 +47,17 @@ INLINE_MATH = re.compile(
     r"\\\((.{1,2000}?)\\\)|\$\$(.{1,2000}?)\$\$|\$(?![\s$])([^$\n`]{1,500})(?<!\s)\$(?!\w)", re.DOTALL
 )
 BLOCK_MATH = {"$$": "$$", r"\[": r"\]"}
-MATH_ATTRIBUTES = {"display", "mathvariant", "stretchy", "fence", "form", "accent", "linethickness", "width"}
+MATH_ATTRIBUTES = {
+    "display",
+    "mathvariant",
+    "stretchy",
+    "fence",
+    "form",
+    "accent",
+    "linethickness",
+    "width",
+    "columnalign",
+}
 
 
 def _inline_math(state: StateInline, silent: bool) -> bool:

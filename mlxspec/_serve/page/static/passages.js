@@ -18,7 +18,6 @@ export function findPassage(run, before, sources) {
   let longest = 0;
   for (const source of run ? sources : []) {
     for (let start = source.text.indexOf(run); start >= 0; start = source.text.indexOf(run, start + 1)) {
-      if (source.text === before + run && start === before.length) break; // This is the run itself.
       let length = 0;
       const most = Math.min(CONTEXT, start, before.length);
       while (length < most && source.text[start - length - 1] === before[before.length - length - 1]) length += 1;

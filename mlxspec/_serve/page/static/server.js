@@ -208,7 +208,7 @@ function learning(served) {
     return h(
       "div",
       { class: "entry" },
-      h("div", {}, gained || null, h("b", {}, model), note(status), note(seen.join(" · "))),
+      h("div", {}, h("b", {}, model), gained || null, note(status), note(seen.join(" · "))),
     );
   });
 }

@@ -131,7 +131,8 @@ export class TokenView {
   #passage({ origin, start, text }) {
     if (origin !== "prompt" && origin !== "earlier_reply") return null;
     const before = writtenText(this.#reply.rounds).slice(0, start);
-    const own = { label: "earlier in this reply", text: before + text, element: this.element };
+    // A passage may run on into its own copy, but is not the copy itself.
+    const own = { label: "earlier in this reply", text: before + text.slice(0, -1), element: this.element };
     return findPassage(text, before, [...this.#sources(origin), ...(origin === "prompt" ? [own] : [])]);
   }
 }
