@@ -15,6 +15,7 @@ from mlx_lm import utils
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .._errors import MlxspecError, OptionError, brief
+from .._model import ternary
 from .._model.config import Config, text_config
 from .._views import view
 from . import files, idefics3, layout
@@ -135,6 +136,8 @@ def open_folder(
             network, config = _load_model(readable, trust_remote_code)
         except Exception as error:  # A broken config can fail anywhere in a model's constructor.
             raise MlxspecError(_why_unloadable(name, config, error)) from error
+    if ternary.is_pack(config):
+        ternary.compute_in_float16(network)
     if adapter_path is not None:
         try:
             network = utils.load_adapters(network, str(adapter_path))

@@ -8,6 +8,7 @@ import mlx.nn as nn
 from .._checkpoint import files, pickled
 from .._checkpoint.language_model import LanguageModel, read_config
 from .._errors import MlxspecError, brief
+from .._model import ternary
 from .._model.config import Config
 from .._model.parts import final_norm
 from .._views import view
@@ -65,7 +66,9 @@ def build_head(kind: HeadFormat, stored: HeadCheckpoint, target: LanguageModel |
     """Returns the head's network, filled and checked. It is checked against `target` too, if there is one."""
     try:
         head = kind.build(stored, target)
-        if target and FINGERPRINT_KEY in stored.metadata and (norm := final_norm(target.network)) is not None:
+        # A ternary pack was trained on from the model whose heads it uses, so its norm is no longer that one's.
+        is_comparable = target and FINGERPRINT_KEY in stored.metadata and not ternary.is_pack(target.config)
+        if target and is_comparable and (norm := final_norm(target.network)) is not None:
             require_same_target(json.loads(stored.metadata[FINGERPRINT_KEY]), norm, stored.where)
         return view(head)
     except MlxspecError:

@@ -13,9 +13,10 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .._errors import MlxspecError
-from .._model import parts
+from .._model import parts, ternary
 from .._model.batch import Packing
 from .._model.model import FINAL, Model
+from .._views import view
 
 BITS = 4
 MAX_RARE = 1024  # A sequence's most recent rare tokens are scored, up to this many.
@@ -157,6 +158,10 @@ def _first_rows(layer: nn.Module, size: int) -> nn.Module | None:
     """Return a view of a matrix's first rows, which takes no memory, or None if a copy would have fewer bits."""
     if "weight" not in layer:  # It has been repacked for our kernels.
         return layer.first_rows(size) if layer.bits == BITS else None
+    if ternary.is_rotated(layer):
+        rotated = view(layer)
+        rotated.update({name: layer[name][:size] for name in ("weight", "scales", "biases")})
+        return rotated
     if "scales" not in layer or layer.mode != "affine" or layer.bits > BITS:
         return None
     rows = nn.QuantizedLinear(layer.group_size, 1, bias=False, group_size=layer.group_size, bits=layer.bits)

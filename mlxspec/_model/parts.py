@@ -11,6 +11,7 @@ from mlx.utils import tree_flatten, tree_map_with_path
 
 from .._backends.base import read_weights
 from .._errors import MlxspecError
+from . import ternary
 
 EMBEDDINGS = ("embed_tokens", "wte", "tok_embeddings", "word_embeddings", "embed_in", "embeddings")
 OUTPUTS = ("lm_head", "embed_out", "output")
@@ -111,5 +112,7 @@ def rows(layer: nn.Module, ids: mx.array) -> mx.array:
         return layer.rows(ids)
     if "scales" not in layer:
         return layer.weight[ids]
+    if ternary.is_rotated(layer):
+        return ternary.rows(layer, ids)
     biases = layer.biases[ids] if layer.get("biases") is not None else None
     return mx.dequantize(layer.weight[ids], layer.scales[ids], biases, layer.group_size, layer.bits, layer.mode)

@@ -45,7 +45,11 @@ class ShortName:
 
 
 def short_name(entry: Entry) -> str:
-    return re.sub(r"-(instruct|it)\b", "", _stem(entry["id"]))
+    return entry.get("name") or re.sub(r"-(instruct|it)\b", "", _stem(entry["id"]))
+
+
+def _spellings(entry: Entry) -> set[str]:
+    return set(map(_squeezed, [short_name(entry), _stem(entry["id"]), *entry.get("aliases", [])]))
 
 
 def _squeezed(name: str) -> str:
@@ -56,24 +60,27 @@ def by_short_name(name: object) -> ShortName | None:
     """Case and dashes do not count, so Ollama's gemma4:31b works too. A folder of the same name takes precedence."""
     if not isinstance(name, str) or os.path.exists(name):
         return None
-    suffix = re.search(r"-(\d\d?)bit$", name.lower())
-    stem = _squeezed(name.lower()[: suffix.start() if suffix else None])
+    name = name.lower().removesuffix(":latest")
+    suffix = re.search(r"-(\d\d?)bit$", name)
+    stem = _squeezed(name[: suffix.start() if suffix else None])
     for entry in entries():
-        if stem not in (_squeezed(short_name(entry)), _squeezed(_stem(entry["id"]))):
+        if stem not in _spellings(entry):
             continue
-        if suffix and int(suffix[1]) not in (*BITS, UNQUANTIZED):
-            widths = ", ".join(f"-{bits}bit" for bits in (*BITS, UNQUANTIZED))
-            raise MlxspecError(
-                f"MLX has no weights of {suffix[1]} bits. After {short_name(entry)}, use one of {widths}."
-            )
-        return ShortName(entry, int(suffix[1]) if suffix else None)
+        allowed = [entry["bits"]] if "bits" in entry else [*BITS, UNQUANTIZED]
+        if suffix and int(suffix[1]) not in allowed:
+            widths = ", ".join(f"-{bits}bit" for bits in allowed)
+            raise MlxspecError(f"{short_name(entry)} cannot have {suffix[1]} bits. After it, use one of {widths}.")
+        return ShortName(entry, int(suffix[1]) if suffix else entry.get("bits"))
     return None
 
 
 def similar_short_names(name: str) -> list[str]:
-    names = [short_name(entry) for entry in entries()]
-    longer = [known for known in names if _squeezed(known).startswith(_squeezed(name.lower()))]
-    return longer or difflib.get_close_matches(name.lower(), names)
+    """Returns those that contain the name, or else the nearest."""
+    typed = _squeezed(name.lower().removesuffix(":latest"))
+    longer = [short_name(entry) for entry in entries() if typed in _squeezed(short_name(entry))]
+    known = {spelling: short_name(entry) for entry in entries() for spelling in _spellings(entry)}
+    nearest = (known[spelling] for spelling in difflib.get_close_matches(typed, known, n=5))
+    return longer or list(dict.fromkeys(nearest))
 
 
 def embedding_model(name: str) -> str:

@@ -49,7 +49,9 @@ def _meant_by(name: str, everything: list[Copy]) -> list[Copy]:
     if short := catalogue.by_short_name(name):
         namesakes = [copy for copy in everything if catalogue.by_name(copy.name) is short.entry]
         known = [copy for copy in namesakes if inventory.is_known(copy, short.entry)]
-        return [x for x in known if short.bits is None or (x.config and inventory.bits_of(x.config) == short.bits)]
+        if short.bits == short.entry.get("bits"):
+            return known
+        return [copy for copy in known if copy.config and inventory.bits_of(copy.config) == short.bits]
     if name and os.path.lexists(os.path.expanduser(name)):
         path = Path(os.path.abspath(os.path.expanduser(name)))
         if not (found := [copy for copy in everything if path in (copy.folder.absolute(), _place(copy))]):

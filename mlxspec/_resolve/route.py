@@ -159,7 +159,7 @@ def _suggest_namesake(short: catalogue.ShortName) -> None:
 def _exact(supply: Supply, machine: chips.Machine, config: LoadConfig) -> tuple[Supply, Fit | None]:
     """Weights that the user named are taken even if they do not fit well."""
     fit = _fit(supply, machine, config)
-    if supply.steps and (entry := catalogue.by_id(str(config.model))):
+    if supply.steps and (entry := catalogue.by_id(str(config.model))) and "bits" not in entry:
         log.info(f"These are the original weights. The name {catalogue.short_name(entry)} gets them quantized.")
     size = fit.weights.nbytes if fit else supply.stored_bytes
     if size > machine.memory:

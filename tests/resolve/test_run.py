@@ -286,10 +286,33 @@ def test_each_short_name_and_conversion_leads_back_to_its_model():
     for entry in catalogue.entries():
         assert catalogue.by_short_name(catalogue.short_name(entry)).entry is entry
         for bits, name in entry.get("conversions", {}).items():
-            assert catalogue.by_name(name) is entry and name.endswith(f"-{bits}bit")
+            assert catalogue.by_name(name) is entry and name.endswith((f"-{bits}bit", f"-MXFP{bits}-Q8"))
+        assert all(catalogue.by_short_name(alias).entry is entry for alias in entry.get("aliases", []))
     assert catalogue.by_short_name("Llama3.1:8b-8bit") == catalogue.ShortName(
         catalogue.by_name("Llama-3.1-8B-Instruct"), 8
     )
+
+
+@pytest.mark.parametrize(
+    ("typed", "repo"),
+    [
+        ("gpt-oss:20b", "gpt-oss-20b-MXFP4-Q8"),
+        ("gpt-oss:latest", "gpt-oss-20b-MXFP4-Q8"),
+        ("qwen3-coder:30b", "Qwen3-Coder-30B-A3B-Instruct-4bit"),
+        ("qwen2.5-coder:7b", "Qwen2.5-Coder-7B-Instruct-4bit"),
+        ("gemma3:4b", "gemma-3-4b-it-4bit"),
+        ("muse-glimmer:30b", "Muse-Glimmer-30B-4bit"),
+    ],
+)
+def test_ollamas_names_are_known(typed, repo):
+    assert catalogue.published(typed) == f"mlx-community/{repo}"
+
+
+def test_an_unknown_name_gets_the_nearest_and_a_fixed_width_stays(hub, cli):
+    cli("pull", "gpt-oss:21b").refused("Similar short names: gpt-oss-20b")
+    cli("pull", "bonsai").refused("Similar short names: ternary-bonsai-2-27b.")
+    cli("pull", "qwen-coder:7b").refused("qwen2.5-coder-7b")
+    cli("pull", "gpt-oss-20b-3bit").refused("-4bit")
 
 
 def test_the_manual_lists_every_short_name():

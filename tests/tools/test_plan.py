@@ -130,7 +130,7 @@ def test_no_projection_beats_the_memorys_bandwidth(chip, cores, bandwidth):
 
 @pytest.mark.parametrize("name", HEADLINE_MODELS)
 def test_a_headline_model_is_planned_offline_and_its_figures_agree(name):
-    report = planned(f"{name}-4bit", "m4pro", memory=48, context=None)
+    report = planned(name if name.endswith("bit") else f"{name}-4bit", "m4pro", memory=48, context=None)
     [row] = report["quantizations"]
     contexts = list(row["longest_context"].values())
     assert row["fits"] and report["context"] <= contexts[0] and contexts == sorted(contexts)

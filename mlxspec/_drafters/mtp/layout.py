@@ -22,7 +22,8 @@ def declares_head(config: Config) -> bool:
     text = text_config(config)
     # Qwen3-Next has a head, though its config has no key for one.
     layers = text.get("mtp_num_hidden_layers", text.get("num_nextn_predict_layers", 1))
-    return config.get("model_type") in PREFIXES and bool(layers)
+    is_borrowed = config.get("model_type") == "prism_hadamard_qwen35"  # It can use Qwen3.8's, and never had its own.
+    return config.get("model_type") in PREFIXES and bool(layers) and not is_borrowed
 
 
 def original_prefix(config: Config) -> str:

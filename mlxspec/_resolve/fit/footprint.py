@@ -20,7 +20,7 @@ from ..._drafters.heads.head import Tensors, parameters
 from ..._drafters.mtp import layout as mtp_layout
 from ..._drafters.mtp.network import FAMILIES, MTPHead
 from ..._errors import MlxspecError, brief
-from ..._model import parts
+from ..._model import parts, ternary
 from ..._model.config import Config, attention_heads, context_length, text_config
 from ..._model.kv import spare_rows
 from ..._quantization import UNQUANTIZED, Quantization
@@ -133,8 +133,9 @@ class Footprint:
     def _run_lazily(self) -> tuple[nn.Module, list[Any]]:
         if self.text.get("num_hidden_layers", 0) > MAX_LAYERS:
             raise ValueError(f"it has more than {MAX_LAYERS} layers")
-        network_class, args_class = stock_classes(self.config)
-        network = network_class(args_class.from_dict(self.config))
+        config = ternary.as_qwen(self.config)
+        network_class, args_class = stock_classes(config)
+        network = network_class(args_class.from_dict(config))
         network.set_dtype(self.dtype)
         for module in network.modules():
             if type(module) is SwitchLinear:

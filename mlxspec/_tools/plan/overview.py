@@ -1,5 +1,6 @@
 """`mlxspec plan` with no model: which of the suggested models are worth running on a machine."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..._options import Options
@@ -7,7 +8,7 @@ from ..._quantization import Quantization
 from ..._resolve import catalogue, sources, towers
 from ..._resolve.drafters import LOOKUP
 from ..._resolve.fit.chips import Machine
-from ..._resolve.fit.fit import DEFAULT_CONTEXT, GROUP_SIZE, Fit
+from ..._resolve.fit.fit import DEFAULT_CONTEXT, GROUP_SIZE, Fit, stored_quantization
 from ..._resolve.fit.footprint import Footprint
 from . import plan
 
@@ -17,11 +18,13 @@ READING_SPEED = 10  # A model is suggested first only if it is projected to writ
 
 def _row(short_name: str, machine: Machine, context: int, options: Options) -> dict[str, Any]:
     name = catalogue.original(short_name)
-    short = catalogue.by_short_name(f"{short_name}-{BITS}bit")
+    short = catalogue.by_short_name(short_name)
     config = catalogue.config(name)
     assert short is not None and config is not None
+    short = replace(short, bits=short.bits or BITS)
+    quantization = stored_quantization(config, name) or Quantization(GROUP_SIZE, BITS)
     model = Footprint(config, name, machine)
-    fit = Fit(model, Quantization(GROUP_SIZE, BITS), min(context, model.context_length), options)
+    fit = Fit(model, quantization, min(context, model.context_length), options)
     drafter = plan.choose(sources.versions(short, [])[0], fit).drafter if fit.fits(LOOKUP) else LOOKUP
     figures = plan.width_row(fit, drafter, towers.nbytes(name, None, config))
     return {"name": short_name, "model": name, "method": drafter.method, "drafter": drafter.id} | figures
@@ -43,12 +46,13 @@ def overview(machine: Machine, context: int | None, options: Options) -> dict[st
     context = context or DEFAULT_CONTEXT
     rows = [_row(name, machine, context, options) for name in catalogue.suggested()]
     best = _recommended(rows)
+    narrower = [f"{row['name']} is published at {row['bits']} bits only." for row in rows if row["bits"] != BITS]
     return {
         "version": plan.VERSION,
         "machine": plan.describe(machine),
         "context": context,
         "bits": BITS,
         "models": rows,
-        "notes": plan.notes(machine, context),
+        "notes": narrower + plan.notes(machine, context),
         "run": f"mlxspec run {best['name']}" if best else None,
     }
