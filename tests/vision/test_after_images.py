@@ -213,10 +213,12 @@ def test_penalties_take_no_notice_of_an_images_rows(seer):
 
 
 def test_a_whole_image_may_lie_across_the_start_of_kv_quantization(seer):
-    engine = mlxspec.load(seer("gemma4_dense"), kv_bits=8, quantized_kv_start=40, max_tokens=6)
-    first = engine.generate(seeing.conversation(), prefill_step_size=32)
-    again = engine.generate(seeing.conversation())
-    assert (
-        again.cached_tokens > 150
-        and again.tokens == first.tokens == reference("seeing_gemma4_dense")["reply"][:6].tolist()
-    )
+    """A request is cancelled just after that image, and the next goes on from there."""
+    batch = Batch(mlxspec.load(seer("gemma4_dense"), method="none", kv_bits=8, quantized_kv_start=40)._core)
+    cancelled = batch.send(seeing.conversation())
+    while cancelled.prefilled < 40:
+        batch.scheduler.step()
+    batch.scheduler.abort(cancelled)
+    again = batch.ask(seeing.conversation(), 6)
+    assert again.cached_tokens == again.prompt.images.spans[0].end
+    assert again.reply.tokens == reference("seeing_gemma4_dense")["reply"][:6].tolist()
