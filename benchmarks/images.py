@@ -36,7 +36,7 @@ for _ in sys.stdin:
 TEXT_ONLY = """
 import sys, mlxspec
 engine = mlxspec.load(sys.argv[1], method="none", max_tokens=int(sys.argv[2]))
-endless = dict.fromkeys(engine.tokenizer.eos_token_ids, -100)
+endless = dict.fromkeys(engine._core.tokenizer.eos_token_ids, -100)
 for _ in sys.stdin:
     print(engine.generate("Write a long story about a lighthouse.", logit_bias=endless).generation_tps, flush=True)
 """
