@@ -62,7 +62,8 @@ def at_random(tuner):
 
 
 @pytest.mark.parametrize("name", drafters(*ONE_OF_EACH_KIND, "deepseek_v3", "eagle3_sliding", "dspark_nvidia"))
-def test_a_tuner_learns_from_the_logits_that_the_engine_drafts_with(pair, name):
+def test_a_tuner_learns_from_the_logits_that_the_engine_drafts_with(pair, name, monkeypatch):
+    monkeypatch.setattr("mlxspec._tools.train.students.base.OUTPUT_BLOCK", 100)
     core, tuner = core_and_tuner(pair(name), backend=MLX_BACKEND)
     tuner.go_on_from(at_random(tuner))
     student = tuner.student

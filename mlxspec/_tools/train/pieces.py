@@ -28,12 +28,15 @@ class Tape:
         self._outputs: list[mx.array] = []
         self._gradients: list[tuple[str, mx.array, mx.array]] = []  # Each is a layer, its output and that's gradient.
 
+    def note_output(self, output: mx.array) -> None:
+        self._outputs.append(output)
+
     def marked(self, path: str, output: mx.array) -> mx.array:
         def note(output: mx.array, gradient: mx.array, _: mx.array) -> mx.array:
             self._gradients.append((path, output, gradient))
             return gradient
 
-        self._outputs.append(output)
+        self.note_output(output)
         identity: Any = mx.custom_function(lambda x: x)
         identity.vjp(note)
         return identity(output)

@@ -47,6 +47,7 @@ class Tuner:
         self.steps = 0
         self._drafter = drafter
         self._tape = Tape()
+        student.note_piece = self._tape.note_output
         self._peak_rate = RATE / len(getattr(student.network, "layers", [None])) ** DEPTH_POWER
         layers = student.tuned_layers()
         self._means = self._squares = difference.nothing(layers)  # These are Adam's averages of the gradients.

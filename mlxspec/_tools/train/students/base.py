@@ -25,6 +25,7 @@ from ..ops import ops_for, prepare, product
 
 HEAD_DIM = 64
 DEPTH = 3
+OUTPUT_BLOCK = 8192  # A whole output matrix of its own is applied this many rows at a time.
 DEPTH_WEIGHTS = (1.0, 0.6, 0.4)
 # Routers have to agree with their experts or clusters, and the loss says nothing of a confidence.
 NOT_TUNED = re.compile(r"(.*\.)?(gate|router(\..*)?|shared_expert_gate|centroids|confidence_head\.proj)")
@@ -43,6 +44,7 @@ class Student(ABC):
         self.target = target
         self.ops = ops_for(target.backend)
         self.caches: list[Unrolled] = []  # These are from the last call of `states`, if the head is unrolled.
+        self.note_piece: Callable[[mx.array], None] = lambda output: None  # It hears of arrays that are worth a piece.
 
     def prepare(self) -> None:
         """Gives the network's forward code gradients. It comes before any call of `states`."""
@@ -63,10 +65,20 @@ class Student(ABC):
 
     def _output(self, depth: int, states: mx.array, rows: mx.array | None) -> mx.array:
         if (own := self.own_output(depth)) is not None:
-            return product(self.ops, own, states, rows)
+            return self._own_logits(own, states, rows)
         if rows is None:
             return self.target.output_matrix(states.astype(self.target.dtype))
         return product(self.ops, parts.output_layer(self.target.network), states, rows)
+
+    def _own_logits(self, matrix: nn.Module, states: mx.array, rows: mx.array | None) -> mx.array:
+        if rows is not None:
+            return product(self.ops, matrix, states, rows)
+        blocks = []
+        for start in range(0, len(matrix.weight), OUTPUT_BLOCK):
+            own_rows = mx.arange(start, min(start + OUTPUT_BLOCK, len(matrix.weight)))
+            blocks.append(product(self.ops, matrix, states, own_rows))
+            self.note_piece(blocks[-1])
+        return mx.concatenate(blocks, axis=-1)
 
     def drafts(self, batch: Batch) -> tuple[list[mx.array], np.ndarray]:
         """Returns what `states` does, but as the output matrix's row that the drafter would choose."""

@@ -11,7 +11,6 @@ from ...._model.model import Model
 from ...._views import wrap
 from ..answers import Example
 from ..data import Batch
-from ..ops import product
 from .base import DEPTH, Student
 
 
@@ -28,7 +27,7 @@ class DraftModelStudent(Student):
         """The output matrix is changed inside the model, since some families go on to scale or cap their logits."""
 
         def output(x: mx.array) -> mx.array:
-            return product(self.ops, self._matrix, x[:, self._first_output :], self._rows)
+            return self._own_logits(self._matrix, x[:, self._first_output :], self._rows)
 
         super().prepare()
         self.network.train()  # mlx-lm's recurrent layers then use operations that have gradients.
