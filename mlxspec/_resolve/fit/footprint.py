@@ -24,6 +24,8 @@ from ..._model import parts, ternary
 from ..._model.config import Config, attention_heads, context_length, text_config
 from ..._model.kv import spare_rows
 from ..._quantization import UNQUANTIZED, Quantization
+from ..._vision import families
+from ..._vision.families import VisionFamily
 from ..convert.tensors import shrink_head, total_bytes
 from .chips import Machine
 from .dispatch import Matrix
@@ -80,7 +82,8 @@ def vision_bytes(config: Config) -> int:
     vision = config.get("vision_config") or {}
     width = vision.get("hidden_size", 0)
     depth = vision.get("depth") or vision.get("num_hidden_layers", 0)
-    return 2 * depth * width * (4 * width + 2 * vision.get("intermediate_size", 4 * width))
+    mlp_matrices = (families.of(config) or VisionFamily).mlp_matrices
+    return 2 * depth * width * (4 * width + mlp_matrices * vision.get("intermediate_size", 4 * width))
 
 
 def with_float_layers(config: Config, folder: Path | None) -> Config:

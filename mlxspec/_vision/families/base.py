@@ -24,6 +24,7 @@ class VisionFamily(ABC):
     placeholder: ClassVar[str]  # The chat template writes this token for an image.
     opening: ClassVar[str] = ""  # These tokens go around the image's rows, in the placeholder's place.
     closing: ClassVar[str] = ""
+    mlp_matrices: ClassVar[int] = 2  # Each of the tower's layers has this many, which tells its size without its files.
 
     def __init__(self, config: Config, processor_settings: Config) -> None:
         self.config = config

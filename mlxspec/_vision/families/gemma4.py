@@ -19,6 +19,7 @@ class Gemma4Vision(VisionFamily):
     placeholder = "<|image|>"
     opening = "<|image>"
     closing = "<image|>"
+    mlp_matrices = 3
 
     @property
     def rules(self) -> ImageRules:
