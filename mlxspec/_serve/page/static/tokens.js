@@ -151,14 +151,19 @@ function excerpt({ source: { text }, start, end }) {
   return h("blockquote", {}, before.at(-1), h("mark", {}, text.slice(start, end)), after[0]);
 }
 
-/** The passage is usually above the run, so the tip goes below if it can. @param {HTMLElement[]} spans */
+/** It goes beside a short line, or else below the run, since the passage is usually above. @param {Element[]} spans */
 function showTip(spans) {
   tip.hidden = false;
   const first = spans[0].getBoundingClientRect();
   const below = spans[spans.length - 1].getBoundingClientRect().bottom + GAP;
-  const fits = below + tip.offsetHeight < innerHeight;
-  tip.style.top = `${Math.max(GAP, fits ? below : first.top - GAP - tip.offsetHeight)}px`;
-  tip.style.left = `${Math.max(GAP, Math.min(first.left, innerWidth - tip.offsetWidth - GAP))}px`;
+  const line = [...(spans[0].parentElement?.children ?? [])];
+  const beside = line.reduce((right, token) => Math.max(right, token.getBoundingClientRect().right), 0) + 2 * GAP;
+  const goesBeside = beside + tip.offsetWidth < innerWidth - GAP;
+  const top = goesBeside ? first.bottom - tip.offsetHeight : below;
+  const left = goesBeside ? beside : Math.min(first.left, innerWidth - tip.offsetWidth - GAP);
+  const fits = top + tip.offsetHeight < innerHeight;
+  tip.style.top = `${Math.max(GAP, fits ? top : first.top - GAP - tip.offsetHeight)}px`;
+  tip.style.left = `${Math.max(GAP, left)}px`;
 }
 
 export function hideTip() {
