@@ -233,7 +233,7 @@ def test_a_named_chat_outlasts_the_recent_ones_and_is_never_overwritten(checkpoi
 
 
 def test_a_message_after_a_space_is_in_no_file(checkpoint, piped, asked, monkeypatch):
-    monkeypatch.setattr("mlxspec._cli.chat_session.read_turns", lambda _: ["a", Unrecorded("secret"), "/save x", "b"])
+    monkeypatch.setattr("mlxspec._cli.chat_session.read_turns", lambda *_: ["a", Unrecorded("secret"), "/save x", "b"])
     piped(b"", "--model", checkpoint("llama"), "-m", 1)
     assert len(asked[-1]) == 5 and [turn["content"] for turn in saved_chats.last().messages[::2]] == ["a", "b"]
     assert not any(b"secret" in path.read_bytes() for path in saved_chats.folder().rglob("*.json"))

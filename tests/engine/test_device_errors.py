@@ -181,7 +181,7 @@ def test_after_a_second_time_out_the_server_says_to_try_again(core, chunks, monk
 
 
 def test_after_a_second_time_out_a_chat_goes_on(checkpoint, cli, monkeypatch):
-    def turns(commands):
+    def turns(*_):
         with monkeypatch.context() as patch:
             patch.setattr(Round, "read", time_out)
             yield "one"
@@ -230,7 +230,7 @@ def test_a_failure_while_unwiring_still_restores_the_limit(pending, wired_limits
 
 
 def test_chat_stays_wired_between_turns(checkpoint, cli, wired_limits, monkeypatch):
-    monkeypatch.setattr("mlxspec._cli.chat_session.read_turns", lambda commands: iter(["one", "two"]))
+    monkeypatch.setattr("mlxspec._cli.chat_session.read_turns", lambda *_: iter(["one", "two"]))
     outcome = cli("chat", "--model", checkpoint("llama"), "--backend", "stock", "-m", 2)
     assert outcome.status == 0 and outcome.out.count("\n") >= 2
     assert wired_limits == [0, 2**40, 0]
