@@ -104,6 +104,18 @@ def test_gpt2_drafts_for_smollm2_when_asked(published, converted, options):
 
 
 @linux_only
+def test_the_shipped_difference_is_found_and_is_accepted_more(converted, notices):
+    pair = {"model": converted(SMOL["1.7B"]), "draft_model": converted(SMOL["135M"]), "max_tokens": 48}
+    results = {}
+    for untuned in (True, False):
+        engine = mlxspec.load(**pair, untuned=untuned, num_draft_tokens=3)
+        assert ("SmolLM2-135M-Instruct-tuned" in notices.text) != untuned
+        results[untuned] = [engine.generate(prompt) for prompt in PROMPTS[:10:2]]
+    assert [result.tokens for result in results[False]] == [result.tokens for result in results[True]]
+    assert sum(result.rounds for result in results[False]) < sum(result.rounds for result in results[True])
+
+
+@linux_only
 def test_the_shipped_head_is_accepted(converted, notices):
     mlxspec.load(converted(SMOL["360M"]))
     assert "--draft-model SmolLM2-360M-Instruct-mtp" in notices.text

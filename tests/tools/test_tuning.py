@@ -18,6 +18,7 @@ import mlxspec
 from mlxspec._api import load_core
 from mlxspec._drafters import packing, trained
 from mlxspec._drafters.heads.head import parameters
+from mlxspec._resolve import catalogue
 from mlxspec._tools.train import answers, collect, fit, tuner, tuning
 
 
@@ -249,3 +250,15 @@ def test_a_new_head_is_judged_found_and_listed(cli, checkpoint, command, tmp_pat
     assert (row["path"], row["target"], row["tuned"]) == (str(tmp_path / "new"), str(model), False)
     assert "new mtp" in cli("list").out
     cli(*train).refused("already exists", f"--draft-model {tmp_path / 'new'}")
+
+
+def test_the_shipped_differences_are_small_and_are_those_that_the_catalogue_names():
+    listed = {
+        (entry["id"], f"{catalogue.short_name(catalogue.by_name(drafter['id']))}-{drafter['tuned_bits']}bit")
+        for entry in catalogue.entries()
+        for drafter in entry["drafters"]
+        if "tuned_bits" in drafter
+    }
+    shipped = trained.shipped_differences()
+    assert listed and listed == {(each.description.target, each.description.base) for each in shipped}
+    assert all((each.folder / "model.safetensors").stat().st_size < 15e6 for each in shipped)
