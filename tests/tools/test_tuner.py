@@ -72,7 +72,7 @@ def test_a_tuner_learns_from_the_logits_that_the_engine_drafts_with(pair, name, 
     assert not np.allclose(expected, engines_draft(core, core.methods[0], PROMPT, depth)[1], atol=0.05)
 
     anchor = len(PROMPT) - 1
-    (example,) = complete(tuner.study([*PROMPT, *drafted], anchor, rows=5))
+    (example,) = complete(tuner.study([*PROMPT, *drafted], anchor - 6, rows=5))
     # A draft must not see the target's later states, so those are noise. Nor may it see another example.
     example.hidden[anchor:] = mx.random.normal(example.hidden[anchor:].shape)
     other = replace(example, tokens=example.tokens[::-1], hidden=example.hidden[::-1])
