@@ -20,7 +20,7 @@ FULL_SIZE = ExampleSize()
 
 
 def study(
-    student: Student, tokens: Sequence[int], prompt_length: int, rows: int, size: ExampleSize
+    student: Student, tokens: Sequence[int], prompt_length: int, rows: int, size: ExampleSize = FULL_SIZE
 ) -> Pieces[list[Example]]:
     """The target sees the whole conversation, `rows` tokens in each piece. The reply follows `prompt_length` tokens."""
     target = student.target
