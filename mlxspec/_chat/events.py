@@ -64,7 +64,7 @@ class Timings:
 
     prefill_seconds: float = 0.0  # From the start of the prefill to the first token.
     decode_seconds: float = 0.0  # From the first token to the last.
-    drafted: int = 0  # These are draft tokens from any source.
+    drafted: int = 0  # Drafts from earlier replies are left out, since they would measure another client's text.
     accepted: int = 0
 
 

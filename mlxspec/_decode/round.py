@@ -198,6 +198,8 @@ def _keep(verified: Round, tokens: list[int], path: list[int], origins: list[Tok
         )
         if verified.num_draft_tokens:
             request.stats.methods.update(_what_drafted(verified))
+            request.stats.recalled += _draft_origins(verified).count(TokenOrigin.EARLIER_REPLY)
+            request.stats.recalled_accepted += origins[: len(delivered)].count(TokenOrigin.EARLIER_REPLY)
 
 
 def _what_drafted(verified: Round) -> list[str]:

@@ -11,6 +11,9 @@ class DraftStats:
     rounds: int = 0  # Target passes after the one that gave the first token.
     drafted: int = 0
     accepted: int = 0  # Draft tokens that were delivered.
+    # Of those two counts, these came from earlier replies, which may be another client's.
+    recalled: int = 0
+    recalled_accepted: int = 0
     # A depth counts as drafted only in rounds that accepted every token before it.
     drafted_by_depth: Counter[int] = field(default_factory=Counter)
     accepted_by_depth: Counter[int] = field(default_factory=Counter)

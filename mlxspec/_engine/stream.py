@@ -49,8 +49,8 @@ class ReplyStream:
             timings=Timings(
                 prefill_seconds=reply.first_at - request.started_at,
                 decode_seconds=reply.last_at - reply.first_at,
-                drafted=request.stats.drafted,
-                accepted=request.stats.accepted,
+                drafted=request.stats.drafted - request.stats.recalled,
+                accepted=request.stats.accepted - request.stats.recalled_accepted,
             ),
             tokens=self.transcript.unreported,
         )

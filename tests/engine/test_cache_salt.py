@@ -42,6 +42,15 @@ def test_lookup_drafts_only_from_replies_with_the_same_salt(checkpoint, method):
     assert [result.cached_tokens > 0 for result in results] == [False] * 3 + [True] * 3
 
 
+def test_the_counts_that_a_client_gets_leave_out_drafts_from_earlier_replies(checkpoint):
+    settings = {"num_draft_tokens": 4, "max_tokens": 20, "logit_bias": {END: -100}, "temp": 1, "seed": 0}
+    with mlxspec.load(checkpoint("llama"), backend="stock", method="suffix", **settings) as engine:
+        first, second = [list(engine.stream(PROMPT))[-1] for _ in range(2)]
+    assert second.result.accepted > first.result.accepted + 5
+    assert second.events[-1].timings.accepted == first.events[-1].timings.accepted == first.result.accepted
+    assert second.events[-1].timings.drafted <= first.events[-1].timings.drafted
+
+
 def test_the_replies_of_all_salts_share_one_capacity(monkeypatch):
     monkeypatch.setattr(lookup, "CAPACITY", 200)
     replies = lookup.Replies()
