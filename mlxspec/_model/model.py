@@ -117,7 +117,10 @@ class Model(WiredNetwork):
 
     def _dry_run(self, cache: Cache) -> mx.array:
         """Build a pass without evaluating it, which costs no more than the Python time."""
-        return self.forward(mx.array([0, 0]), cache).logits
+        logits = self.forward(mx.array([0, 0]), cache).logits
+        # Some families keep what they derive from their weights. Left lazy, it would be tied to this thread.
+        mx.eval([network.state for network in (self.network, self._tree_network, self._shared_network)])
+        return logits
 
     def make_cache(self, quantization: KVQuantization | None = None) -> Cache:
         if quantization:
