@@ -53,7 +53,9 @@ def test_the_27b_has_the_published_conversions_sizes(cli, monkeypatch):
         assert by_bits(report)[bits]["download_gb"] == pytest.approx(size, rel=0.02)
     assert report["recommended_bits"] == 4
     assert report["drafters"][0]["method"] == "mtp"
-    assert "--dtype float16" in report["commands"][0]
+    assert report["commands"][-1] == "mlxspec chat --model mlx-community/Qwen3.6-27B-4bit"
+    assert not any("convert" in command for command in report["commands"])
+    assert "--dtype float16" in cli("plan", "qwen3.8-27b-3bit", *MAC, "--json").json()["commands"][0]
 
 
 @pytest.mark.parametrize(("memory", "logged"), [(16, 12_713_115_648), (24, 19_069_665_280), (32, 26_800_603_136)])

@@ -104,7 +104,10 @@ def plan(typed: str, machine: Machine, context: int | None, options: Options) ->
     fitting = next((version for version in versions if fits[version.bits].fits(LOOKUP)), None)
     version = fitting or versions[0]
     choice = choose(version, fits[version.bits])
-    by_hand = _commands(name, UNQUANTIZED if stored else version.bits, choice.drafter, machine.prefers_float16(config))
+    # Nobody is sent to fetch an original where a conversion of it is published.
+    is_converted = bool(stored) or version.name != name
+    to_bits = UNQUANTIZED if is_converted else version.bits
+    by_hand = _commands(version.name, to_bits, choice.drafter, machine.prefers_float16(config))
     tower_bytes = towers.nbytes(name, folder, config)
     return {
         "version": VERSION,
