@@ -271,6 +271,10 @@ def test_what_a_killed_add_head_left_is_not_taken_for_the_head(hub, lost, cli):
     assert_has_its_head(lost)
 
 
+def test_a_model_that_lost_its_head_is_not_tuned_as_its_own_draft_model(lost, cli, tmp_path):
+    cli("train", lost, "--draft-model", lost, "--output", tmp_path / "tuned").refused("has no MTP head", "add-head")
+
+
 def test_add_head_replaces_a_hub_models_unusable_head(hub, lost, cli):
     hub.repos["maker/converted"] = lost
     mx.save_safetensors(str(lost / "mtp.safetensors"), {"mtp.fc.qweight": mx.zeros((2, 2), mx.uint32)})

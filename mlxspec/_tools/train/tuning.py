@@ -17,10 +17,10 @@ from ..._drafters.heads import quantize
 from ..._drafters.heads.head import Tensors
 from ..._drafters.loading import LocalDrafter, open_drafter, stored_head
 from ..._drafters.registry import format_of
-from ..._errors import OptionError, log
+from ..._errors import MlxspecError, OptionError, log
 from ..._model.config import text_config
 from ..._model.model import Model
-from ..._resolve import hub_cache
+from ..._resolve import advice, hub_cache
 from ..._resolve.route import resolve_drafter
 from .answers import Example
 from .data import Data
@@ -53,6 +53,9 @@ class Tuning:
     def __init__(self, name: str, method: str | None, config: LoadConfig, target: LanguageModel) -> None:
         """Checks the drafter against the target, whose weights need not have been read."""
         drafter, method = _named(name, method, config, target)
+        is_own_draft_model = method == "auto" and drafter.source == target.folder and not drafter.difference
+        if is_own_draft_model and (remedy := advice.lost_head(name, target.folder, target.config)):
+            raise MlxspecError(remedy)
         self._drafter = replace(drafter, for_any_target=True)
         config = config.updated(method=method)
         try:
