@@ -42,6 +42,16 @@ def _options(panel: str, *names: str) -> list[inspect.Parameter]:
     return flags
 
 
+def _following_the_model(flag: inspect.Parameter) -> inspect.Parameter:
+    if flag.name == "sampling":
+        return flag.replace(default="model")
+    if flag.name not in RECOMMENDED:
+        return flag
+    kind, option = get_args(flag.annotation)
+    text = f"{option.help} By default, the model's."
+    return _flag(option.rich_help_panel, flag.name, kind | None, None, text, *option.param_decls)
+
+
 _model = functools.partial(_flag, "Models")
 MODELS = [
     _model("model", str, DEFAULT_MODEL, "Short name, Hub id or folder of the target."),
@@ -64,7 +74,7 @@ REPLY = [
     *_options("Sampling", "repetition_penalty", "repetition_context_size", "presence_penalty", "frequency_penalty"),
 ]
 # Greedy decoding makes thinking models loop, so the commands that hold conversations follow the model.
-CONVERSATION = [flag.replace(default="model") if flag.name == "sampling" else flag for flag in REPLY]
+CONVERSATION = [_following_the_model(flag) for flag in REPLY]
 CACHE = [
     *_options("Cache", "prefill_step_size", "kv_bits", "kv_group_size", "quantized_kv_start"),
     _flag("Cache", "max_context", int | None, None, "The context to allow, in place of the model's own."),

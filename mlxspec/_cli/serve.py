@@ -124,7 +124,7 @@ def serve(
     learn: Learn = False,
     host: Annotated[str, Option(help="Address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="Port to listen on; 0 picks a free one.")] = 8080,
-    api_key: Annotated[str | None, Option(help="Require this key of every request but /health.")] = None,
+    api_key: Annotated[str | None, Option(help="Require this key, but for /health and the page's own files.")] = None,
     allowed_origins: Annotated[str, Option(help="Origins of web pages that may call it, with commas.")] = "",
     decode_concurrency: Annotated[int, Option(min=1, max=256, help="Requests served at once.")] = 32,
     prompt_concurrency: Annotated[int, Option(min=1, help="Of those, how many may be in prefill.")] = 8,
