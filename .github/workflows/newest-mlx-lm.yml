@@ -24,7 +24,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install -e ".[dev]"
+      - run: pip install -e ".[dev,vision]"
       - name: Replace the pinned mlx-lm
         run: |
           pip uninstall --yes mlx-lm

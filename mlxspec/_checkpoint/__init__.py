@@ -1,1 +1,1 @@
-"""Checkpoints on disk and on the Hub."""
+"""Checkpoints on disk."""

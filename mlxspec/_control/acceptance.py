@@ -1,7 +1,7 @@
 """How often each kind of draft token is accepted, given that those before it were.
 
 Each rate is the mean of a Beta posterior, in two stages: the long run is the prior for the present reply. The
-constants were tuned on the simulated machines in tests/simulated.py.
+constants were tuned on the simulated machines in tests/support/simulated.py.
 """
 
 import math

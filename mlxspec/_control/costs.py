@@ -9,7 +9,7 @@ The amounts are a round's `Work` and its rows. A plain step's time drifts quickl
 load, and prices drift slowly. Plans use Thompson sampling: they are made at prices drawn from the posterior, so a
 choice that may be the best is tried, and one that cannot be is not.
 
-The constants were tuned on the simulated machines in tests/simulated.py, whose cost curves come from others'
+The constants were tuned on the simulated machines in tests/support/simulated.py, whose cost curves come from others'
 reports and from MLX's choice of kernels. None was measured on a Mac.
 """
 

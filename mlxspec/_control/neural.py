@@ -1,6 +1,6 @@
 """Prices the drafts of a head or a draft model for one reply: chains, trees, early stops and probes.
 
-The constants were tuned on the simulated machines in tests/simulated.py. None was measured on a Mac.
+The constants were tuned on the simulated machines in tests/support/simulated.py. None was measured on a Mac.
 """
 
 import math

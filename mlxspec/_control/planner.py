@@ -1,6 +1,6 @@
 """Plans one reply's drafts: the drafter and the size that give the most expected tokens for their cost.
 
-The constants were tuned on the simulated machines in tests/simulated.py. None was measured on a Mac.
+The constants were tuned on the simulated machines in tests/support/simulated.py. None was measured on a Mac.
 """
 
 from collections.abc import Sequence

@@ -151,13 +151,13 @@ def test_boundaries_are_where_later_prompts_part(template):
         return messages
 
     before = [SYSTEM, *loop(0, 2), assistant("Done.", reasoning="I think.")]
-    prompt = chat.encode([*before, *loop(1, 2)], TOOLS)
+    prompt = chat.encode([*before, *loop(1, 2)], TOOLS, thinking=True)
     boundaries = chat.prompts.boundaries(prompt)
     other_conversation = [SYSTEM, user("Another matter.")]
     next_step = [*before, *loop(1, 3)]
     next_question = [*before, *loop(1, 2), assistant("Done."), user("More.")]
     for messages in (other_conversation, next_step, next_question):
-        shared = shared_length(prompt.tokens, chat.encode(messages, TOOLS).tokens)
+        shared = shared_length(prompt.tokens, chat.encode(messages, TOOLS, thinking=True).tokens)
         usable = max((boundary for boundary in boundaries if boundary < shared), default=0)
         assert shared - usable < 40, (shared, boundaries)
     assert len(boundaries) <= 3

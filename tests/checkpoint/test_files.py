@@ -35,8 +35,9 @@ def test_a_destination_that_cannot_be_written_is_named(tmp_path):
 
 
 def test_a_training_workspace_has_one_run_at_a_time(tmp_path):
-    first = Workspace(tmp_path / "head", {})
+    recipe = {"--model": "a model", "--method": "mtp"}
+    first = Workspace(tmp_path / "head", recipe)
     with pytest.raises(mlxspec.MlxspecError, match="Another run"):
-        Workspace(tmp_path / "head", {})
+        Workspace(tmp_path / "head", recipe)
     first.close()
-    Workspace(tmp_path / "head", {}).close()
+    Workspace(tmp_path / "head", recipe).close()

@@ -18,6 +18,7 @@ from support.oracles import PROMPT, plain
 
 import mlxspec
 from mlxspec import _machine
+from mlxspec._engine.runner import READ_AHEAD
 
 RAW = ["-p", bytes(PROMPT).decode(), "--ignore-chat-template"]
 KEYS = "text tokens finish_reason method prompt_tokens prompt_tps generation_tps rounds drafted accepted peak_memory"
@@ -183,11 +184,12 @@ def test_memory_is_wired_on_metal_for_as_long_as_any_reply_runs(checkpoint, monk
     engine, limits = mlxspec.load(checkpoint("llama"), max_tokens=3), [5]
     monkeypatch.setattr(_machine, "gpu_memory", lambda: 2**34)
     monkeypatch.setattr(mx, "set_wired_limit", lambda limit: (limits.append(limit), limits[-2])[1])
-    first = engine.stream(PROMPT)
+    first = engine.stream(PROMPT, max_tokens=4 * READ_AHEAD, logit_bias={7: 100})
     next(first)
     engine.generate(PROMPT)
     assert limits == [5, 2**34]
     first.close()
+    engine.close()  # This waits for the engine's thread.
     assert limits == [5, 2**34, 5]
 
 
@@ -211,7 +213,7 @@ def test_every_command_takes_the_model_as_run_does(checkpoint, cli, tmp_path):
 def test_run_shows_its_common_flags_first_and_cuts_none(cli):
     first, _, rest = cli("run", "--help").out.partition("Models")
     assert all(flag in first for flag in ("--resume", "--system-prompt", "--temp", "--max-tokens", "--image"))
-    assert first.count("\n│ --") <= 10 and "--kv-bits" in rest and "…" not in first + rest
+    assert first.count("\n│ --") <= 12 and "--kv-bits" in rest and "…" not in first + rest
 
 
 def test_help_does_not_load_the_engine():

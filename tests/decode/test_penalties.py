@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.oracles import dense
 
 from mlxspec._checkpoint.generation_config import recommended_sampling
 from mlxspec._decode.sampling import Sampler
@@ -60,7 +61,7 @@ def test_a_models_own_sampling_has_transformers_order(tmp_path_factory, seed, te
     recommended = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     logits = 2 * np.random.default_rng(seed).normal(size=SIZE)
     sampler = Sampler(following(tmp_path_factory.mktemp("model"), recommended), SIZE, [0])
-    scores = sampler.scores(mx.array(logits)[None], mx.array([0]), 0).dense(SIZE)
+    scores = dense(sampler.scores(mx.array(logits)[None], mx.array([0]), 0), SIZE)
     np.testing.assert_allclose(mx.softmax(scores[0]), as_transformers_samples(logits, **recommended), atol=1e-5)
 
 

@@ -189,13 +189,13 @@ def test_a_drafters_branches_have_the_logits_of_its_chains(checkpoint, tmp_path,
         engine = mlxspec.load(checkpoint(tiny.ASSISTANTS.get(name, name)), draft_model=drafter)
 
     def first_round(**options):
-        stream = engine.stream(PROMPT, num_draft_tokens=3, max_tokens=9, **options)
-        return next(stream), next(stream)
+        engine.generate(PROMPT, num_draft_tokens=3, max_tokens=9, **options)
 
     seen, scores_after, scores = {}, Sampler.scores_after, Sampler.scores
 
     def note_branches(self, logits, paths, start):
-        seen.update(zip(map(tuple, paths), np.array(logits), strict=True))
+        if start == len(PROMPT):
+            seen.update(zip(map(tuple, paths), np.array(logits), strict=True))
         return scores_after(self, logits, paths, start)
 
     monkeypatch.setattr(Sampler, "scores_after", note_branches)
@@ -211,6 +211,7 @@ def test_a_drafters_branches_have_the_logits_of_its_chains(checkpoint, tmp_path,
             sampler.scores = lambda logits, *rest: (chained.append(logits[0]), scores(sampler, logits, *rest))[1]
             draft = propose(budget, sampler)
             del sampler.draw, sampler.scores
+            mx.eval(chained)  # Only the engine's thread can do that.
             return draft
 
         methods = list(engine._core.methods)

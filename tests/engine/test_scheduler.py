@@ -118,7 +118,7 @@ def test_eight_seeded_requests_each_get_the_text_they_get_alone(checkpoint, name
     harness.finish(*answers)
     for answer, (messages, limit, options) in zip(answers, asked, strict=True):
         assert answer.tokens == engine.generate(messages, max_tokens=limit, method="none", **options).tokens
-    assert depth is None or all(answer.events[-1].drafted for answer in answers if answer.tokens)
+    assert depth is None or all(answer.request.stats.drafted for answer in answers if answer.tokens)
     assert all(
         answer.request.cached_tokens > len(SYSTEM["content"]) for answer in answers[2:]
     )  # copied from those still running
@@ -138,10 +138,8 @@ def test_a_warm_cache_gives_the_cold_reply(checkpoint, name, drafter, backend, k
     harness, shared = Harness(engine), len(SYSTEM["content"]) + 8
     for messages, least in [(a, 0), (b, shared), (a, shared + 10), (turn, shared + 10), (b, shared + 10), (a, shared)]:
         warm, cold = harness.ask(messages), engine.generate(messages, max_tokens=16)
-        assert (warm.tokens, warm.events[-1].accepted) == (
-            cold.tokens,
-            cold.accepted,
-        ) and warm.request.cached_tokens >= least
+        assert (warm.tokens, warm.request.stats.accepted) == (cold.tokens, cold.accepted)
+        assert warm.request.cached_tokens >= least
 
 
 def test_a_server_can_do_without_a_prompt_cache(checkpoint):
@@ -185,7 +183,7 @@ def test_logprobs_are_plain_decodings(checkpoint, nodes):
     engine = paired(checkpoint, "llama", "llama", backend="stock", num_draft_tokens=3, tree_nodes=nodes)
     answer = Harness(engine).ask(PROMPT, logprobs=3)
     found = [entry for event in answer.events if isinstance(event, Text) for entry in event.logprobs]
-    assert [entry.token for entry in found] == tokens and answer.events[-1].accepted > 7
+    assert [entry.token for entry in found] == tokens and answer.request.stats.accepted > 7
     for entry, row in zip(found, expected, strict=True):
         assert [token for token, _ in entry.top_logprobs] == np.argsort(-row)[:3].tolist()
         assert [entry.logprob, entry.top_logprobs[2][1]] == pytest.approx(np.sort(row)[[-1, -3]], abs=1e-3)
@@ -201,7 +199,7 @@ def test_bias_and_penalties_over_the_whole_reply(checkpoint):
     answer = Harness(engine).ask(
         PROMPT, 60, {"frequency_penalty": 0.7, "presence_penalty": 1.5}, logit_bias={7: 9, 255: -100}
     )
-    assert answer.tokens == tokens and answer.events[-1].accepted == answer.events[-1].drafted
+    assert answer.tokens == tokens and answer.request.stats.accepted == answer.request.stats.drafted
 
 
 SCHEMA = {

@@ -218,7 +218,7 @@ def test_input_embeddings_reach_the_layers_on_our_kernels():
 def test_dead_buffers_stay_below_the_live_caches_over_a_long_reply(checkpoint):
     """Metal keeps nearly any amount of freed buffers. A CPU's limit of 32 MB would hide them, so it is lifted."""
     network = architectures.build("llama", num_hidden_layers=2, num_key_value_heads=2, max_position_embeddings=4000)
-    core = load_core(network, stock_model(checkpoint("llama"))[1])
+    core = load_core((network, stock_model(checkpoint("llama"))[1]))
     conversation = Conversation(core, method="ngram", num_draft_tokens=7, logit_bias={7: 100}, max_tokens=3000)
     limit = mx.set_cache_limit(2**40)
     try:

@@ -122,8 +122,8 @@ def test_a_family_that_gets_its_own_kind_of_cache(monkeypatch, load):
 
 
 def test_a_wrong_replay_is_turned_off_even_in_16_bits(monkeypatch, load, notices):
-    state_after = recurrent._Window.state_after
-    monkeypatch.setattr(recurrent._Window, "state_after", lambda window, rows: state_after(window, rows + 1))
+    state_after = recurrent._ConvInput.state_after
+    monkeypatch.setattr(recurrent._ConvInput, "state_after", lambda window, rows: state_after(window, rows + 1))
     network = architectures.build("lfm2", **SHALLOW, layer_types=["conv", "full_attention"])
     network.set_dtype(mx.bfloat16)
     capabilities = load(network)._core.target.capabilities

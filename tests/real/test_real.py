@@ -9,6 +9,7 @@ from support import ROOT
 from support.oracles import linux_only, peak_gb, stock_model
 
 import mlxspec
+from mlxspec._engine.memory import TOKENIZER_BYTES
 
 pytestmark = pytest.mark.real
 SMOL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
@@ -117,9 +118,8 @@ def test_the_shipped_difference_is_found_and_is_accepted_more(converted, notices
 
 @linux_only
 def test_the_shipped_head_is_accepted(converted, notices):
-    mlxspec.load(converted(SMOL["360M"]))
-    assert "--draft-model SmolLM2-360M-Instruct-mtp" in notices.text
-    engine = mlxspec.load(converted(SMOL["360M"]), draft_model="SmolLM2-360M-Instruct-mtp", max_tokens=32)
+    engine = mlxspec.load(converted(SMOL["360M"]), max_tokens=32)
+    assert "drafting with SmolLM2-360M-Instruct-mtp" in notices.text
     results = [engine.generate(prompt, num_draft_tokens=1) for prompt in PROMPTS[:10:2]]
     assert results[0].tokens == engine.generate(PROMPTS[0], method="none").tokens == engine.generate(PROMPTS[0]).tokens
     assert sum(result.accepted for result in results) >= 0.5 * sum(result.drafted for result in results)
@@ -131,7 +131,8 @@ def test_the_plans_memory_is_within_a_tenth(converted, cli, tokens):
     (row,) = cli("plan", "--model", converted(SMOL["135M"]), "--context", tokens, "--json").json()["quantizations"]
     measured = peak_gb(converted(SMOL["135M"]), tokens)
     print(f"{row['memory_gb']:.3f} GB planned, {measured:.3f} measured")
-    assert row["memory_gb"] == pytest.approx(measured, rel=0.1)
+    tokenizer_gb = 49152 * TOKENIZER_BYTES / 1e9  # MLX does not count it.
+    assert row["memory_gb"] - tokenizer_gb == pytest.approx(measured, rel=0.1)
 
 
 def test_check_calls_a_fresh_conversion_healthy(converted, cli):

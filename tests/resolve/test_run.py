@@ -316,7 +316,7 @@ def test_an_unknown_name_gets_the_nearest_and_a_fixed_width_stays(hub, cli):
 
 
 def test_the_manual_lists_every_short_name():
-    manual = (ROOT / "docs" / "running.md").read_text()
+    manual = (ROOT / "docs" / "start.md").read_text()
     table = manual[manual.index("| Family | Names |") :].partition("\n\n")[0]
     assert set(re.findall("`(.+?)`", table)) == {catalogue.short_name(entry) for entry in catalogue.entries()}
 

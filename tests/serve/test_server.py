@@ -212,7 +212,8 @@ def test_a_seed_fixes_a_completion(gpt):
     def text(seed):
         return gpt.completions.create(model="x", prompt=[1], temperature=2, seed=seed, max_tokens=9).choices[0].text
 
-    assert text(-1) == text(-1) != text(2)
+    assert text(-2) == text(-2) != text(2)
+    assert len({text(-1) for _ in range(6)}) > 1
 
 
 def test_a_last_message_of_the_assistants_is_continued_to_a_stop_string(claude):

@@ -13,7 +13,9 @@ from support.servers import serving
 from mlxspec._signals import ending_signals
 
 
-def test_closing_the_terminal_writes_the_prompt_cache(checkpoint, tmp_path):
+def test_closing_the_terminal_writes_the_prompt_cache(checkpoint, tmp_path, request):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the server would inherit it ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
     flags = ["--model", checkpoint("llama"), "--backend", "stock", "--port", "0", "--prompt-cache-dir", tmp_path]
     terminal, inside = os.openpty()
     with subprocess.Popen([sys.executable, "-m", "mlxspec", "serve", *flags], stderr=inside) as server:
