@@ -114,7 +114,8 @@ def show(chunk: "Chunk", colour: bool) -> None:
 def reply_figures(result: "Result", with_acceptance: bool = True) -> str:
     parts = [f"{len(result.tokens)} tokens, {result.generation_tps:.1f} tokens/s"]
     if result.rounds:
-        parts.append(f"{max(len(result.tokens) - 1, 0) / result.rounds:.2f} tokens/round")
+        # The model's own token counts in every round, even where it is the end token and so not in the reply.
+        parts.append(f"{1 + result.accepted / result.rounds:.2f} tokens/round")
     if with_acceptance:
         parts.append(_acceptance(result))
     if result.finish_reason == "length":
