@@ -12,7 +12,8 @@ import { Thread } from "./thread.js";
 
 /** @import { Attachment, Conversation } from "./conversation.js" */
 
-const PAINT_MILLISECONDS = 50; // A growing reply is drawn at most this often.
+// A growing reply is drawn at most this often. Marked tokens cost more to draw, and the model may want the processor.
+const PAINT_MILLISECONDS = { text: 50, drafting: 125 };
 const SAVE_MILLISECONDS = 10_000;
 
 export class Chat {
@@ -143,7 +144,8 @@ export class Chat {
       this.showContext();
     }, SAVE_MILLISECONDS);
     await run.finish(() => {
-      paint ||= setTimeout(draw, paintedAt + PAINT_MILLISECONDS - performance.now());
+      const pause = this.#thread.showsDrafting ? PAINT_MILLISECONDS.drafting : PAINT_MILLISECONDS.text;
+      paint ||= setTimeout(draw, paintedAt + pause - performance.now());
     });
     clearTimeout(paint);
     clearInterval(saving);
