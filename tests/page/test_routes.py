@@ -84,6 +84,7 @@ def test_the_server_accepts_its_own_origin_and_no_other(bound, key, host, origin
 def test_replies_end_with_llama_cpps_timings(server, route, stream):
     asked = f"{talker.SHIPS} ships"
     body = {"messages": [{"role": "user", "content": asked}]} if "chat" in route else {"prompt": f"{asked}<|ships|>"}
+    body["cache_salt"] = secrets.token_hex(16)  # Drafts from earlier replies would be left out of the timings.
     before = server.http.get("/page/state").json()["tokens"]
     response = server.http.post(route, json=body | {"stream": stream is not None, "stream_options": stream})
     *earlier, last = [response.json()] if stream is None else events_in(response)

@@ -56,13 +56,17 @@ def test_a_trained_head_loads_and_is_accepted(cli, speaker, ticking, tmp_path, m
     assert outcome.status == 0 and re.search(r"held-out acceptance by depth [\d.]+% [\d.]+% [\d.]+%", outcome.err)
     assert not (tmp_path / "head.training").exists()
     assert training_record(tmp_path / "head")["kept_step"] > 0
-    text = bytes(language.text(*b"ab", 18)).decode()
-    flags = ["-p", text[:4], "-m", 14, "--num-draft-tokens", 3, "--json"]
-    drafted = cli("generate", "--model", speaker[2], "-md", tmp_path / "head", *flags)
-    result = drafted.json()
-    assert (result["method"], result["text"]) == (method, text[4:])
-    assert "warning" not in drafted.err
-    assert result["accepted"] / result["drafted"] > 0.5  # By chance 5% would be.
+    accepted = drafted = 0
+    for start in (b"ab", b"bd", b"ca", b"df", b"ec", b"fe"):
+        text = bytes(language.text(*start, 18)).decode()
+        flags = ["-p", text[:4], "-m", 14, "--num-draft-tokens", 3, "--json"]
+        reply = cli("generate", "--model", speaker[2], "-md", tmp_path / "head", *flags)
+        result = reply.json()
+        assert (result["method"], result["text"]) == (method, text[4:])
+        assert "warning" not in reply.err
+        accepted += result["accepted"]
+        drafted += result["drafted"]
+    assert accepted / drafted > 0.5  # By chance 5% would be.
 
 
 def test_every_kind_of_new_head_drafts_well_before_its_first_step(speaker, tmp_path):
