@@ -46,8 +46,8 @@ def prompts(count: int, are_new: bool) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+    parser.add_argument("--output", type=Path, required=True, help="a folder")
+    folder = parser.parse_args().output
     folder.mkdir(parents=True, exist_ok=True)
     for name, chosen in {"tune.jsonl": prompts(2000, False), "new.jsonl": prompts(32, True)}.items():
         lines = (json.dumps({"category": "job", "prompt": prompt}) + "\n" for prompt in chosen)

@@ -187,7 +187,8 @@ class Reader:
 
     def run_program(self, words, piped):
         program, *arguments = words
-        if program in NOT_RUN or " ".join(words[:2]) in NOT_RUN or self.unwritten.intersection(arguments):
+        reads_unwritten = any(argument.partition("/")[0] in self.unwritten for argument in arguments)
+        if program in NOT_RUN or " ".join(words[:2]) in NOT_RUN or reads_unwritten:
             check_without_running(*words)
             self.unwritten.add(take(arguments, "--output"))
             return ""
